@@ -1,0 +1,1 @@
+"""Fast differentiable ops and loops for JAX, and a loader for old models."""

@@ -1,0 +1,1 @@
+"""Readers, writers and op tables, one package for each file format."""

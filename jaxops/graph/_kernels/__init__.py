@@ -1,0 +1,1 @@
+"""Maths that more than one format needs, written once."""
