@@ -1,0 +1,66 @@
+"""Choosing among boxes that overlap."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops.graph._values import Tensor
+
+
+def intersection_over_union(boxes: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function from an index to that box's overlap with all `boxes`.
+
+    A row of `boxes` is two opposite corners. A box without area overlaps nothing.
+    """
+    boxes = lax.stop_gradient(jnp.asarray(boxes))
+    low, high = jnp.minimum(boxes[:, :2], boxes[:, 2:]), jnp.maximum(boxes[:, :2], boxes[:, 2:])
+    areas = jnp.prod(high - low, axis=1)
+
+    def overlap(index: Tensor) -> Tensor:
+        sides = jnp.minimum(high, high[index]) - jnp.maximum(low, low[index])
+        common = jnp.prod(jnp.maximum(sides, 0), axis=1)
+        return jnp.where(common > 0, common / (areas + areas[index] - common), 0)
+
+    return overlap
+
+
+def non_max_suppression(
+    overlap: Callable[[Tensor], Tensor],
+    scores: Tensor,
+    limit: int,
+    overlap_threshold: Tensor | float,
+    score_threshold: Tensor | float = -jnp.inf,
+    sigma: Tensor | float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Takes the best box above `score_threshold`, drops those it overlaps too much, and repeats.
+
+    Args:
+        overlap: Such as `intersection_over_union(boxes)`.
+        sigma: If positive, an overlap `o` drops nothing but scales a score by `exp(-o² / 2σ)`.
+
+    Returns:
+        The chosen indices and their scores, both zero-padded to `min(limit, len(scores))`, and
+        how many were chosen.
+    """
+    scores = lax.stop_gradient(jnp.asarray(scores))
+    limit = max(min(limit, len(scores)), 0)
+    start = jnp.zeros(limit, jnp.int32), jnp.zeros(limit, scores.dtype), jnp.int32(0)
+    if limit == 0:
+        return start
+    decay = jnp.where(sigma > 0, -0.5 / jnp.where(sigma > 0, sigma, 1), 0)
+
+    def unfinished(state: tuple[Tensor, ...]) -> Tensor:
+        return (state[2] < limit) & jnp.any(state[3] > score_threshold)
+
+    def choose(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        indices, kept, count, left = state
+        best = jnp.argmax(jnp.where(left > score_threshold, left, -jnp.inf)).astype(jnp.int32)
+        overlaps = overlap(best)
+        scaled = (left * jnp.exp(decay * overlaps * overlaps)).astype(left.dtype)
+        dropped = (left <= score_threshold) | (overlaps > overlap_threshold) & (sigma <= 0)
+        rest = jnp.where(dropped, -jnp.inf, scaled).at[best].set(-jnp.inf)
+        return indices.at[count].set(best), kept.at[count].set(left[best]), count + 1, rest
+
+    indices, kept, count, _ = lax.while_loop(unfinished, choose, (*start, scores))
+    return indices, kept, count
