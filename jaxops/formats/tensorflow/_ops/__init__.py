@@ -1,0 +1,44 @@
+"""TensorFlow's ops that hold no state, one table to a family.
+
+A function takes the op's inputs in order and its attributes as keywords, with TensorFlow's names
+and defaults: files leave out an attribute that has its default value.
+"""
+
+from jaxops.formats.tensorflow._ops import (
+    arithmetic,
+    arrays,
+    boxes,
+    checks,
+    colour,
+    convolution,
+    gradients,
+    indexing,
+    layers,
+    linalg,
+    quantization,
+    random,
+    recurrent,
+    resampling,
+    segments,
+    signal,
+)
+from jaxops.graph._ir import Op
+
+OPS: dict[str, Op] = {
+    **arithmetic.OPS,
+    **arrays.OPS,
+    **boxes.OPS,
+    **checks.OPS,
+    **colour.OPS,
+    **convolution.OPS,
+    **gradients.OPS,
+    **indexing.OPS,
+    **layers.OPS,
+    **linalg.OPS,
+    **quantization.OPS,
+    **random.OPS,
+    **recurrent.OPS,
+    **resampling.OPS,
+    **segments.OPS,
+    **signal.OPS,
+}

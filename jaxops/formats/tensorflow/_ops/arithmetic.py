@@ -1,0 +1,189 @@
+"""Elementwise maths, casts and reductions."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy import special
+
+from jaxops.formats.tensorflow._ops._attributes import FLOAT32, INT64
+from jaxops.graph._ir import Op, Role
+from jaxops.graph._kernels import elementwise, reductions
+from jaxops.graph._kernels.elementwise import binary, cast, divide, select, unary
+from jaxops.graph._kernels.layers import along
+from jaxops.graph._kernels.shapes import integer
+from jaxops.graph._values import Tensor, canonical, is_floating, is_static
+
+# The name that NumPy and JAX both have for an op.
+_UNARY = {
+    "Acos": "arccos", "Acosh": "arccosh", "Asin": "arcsin", "Asinh": "arcsinh", "Atan": "arctan",
+    "Atanh": "arctanh", "Ceil": "ceil", "Conj": "conj", "Cos": "cos", "Cosh": "cosh",
+    "Exp": "exp", "Expm1": "expm1", "Floor": "floor", "Invert": "invert", "IsFinite": "isfinite",
+    "IsInf": "isinf", "IsNan": "isnan", "Log": "log", "Log1p": "log1p",
+    "LogicalNot": "logical_not", "Neg": "negative", "Rint": "rint", "Sign": "sign", "Sin": "sin",
+    "Sinh": "sinh", "Sqrt": "sqrt", "Square": "square", "Tan": "tan", "Tanh": "tanh",
+}  # fmt: skip
+_BINARY = {
+    "Add": "add", "AddV2": "add", "Atan2": "arctan2", "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor", "FloorMod": "mod",
+    "Greater": "greater", "GreaterEqual": "greater_equal", "Less": "less",
+    "LessEqual": "less_equal", "LogicalOr": "logical_or", "Mod": "fmod", "Mul": "multiply",
+    "NextAfter": "nextafter", "Sub": "subtract", "TruncateMod": "fmod",
+}  # fmt: skip
+
+
+def _one(function: Callable[..., Tensor]) -> Op:
+    """Hides a library function's keywords, which are not attributes."""
+    return Op(lambda x: function(x))
+
+
+def _two(function: Callable[..., Tensor]) -> Op:
+    return Op(lambda x, y: function(*jnp.broadcast_arrays(x, y)))
+
+
+def _cast(x: Tensor, *, DstT: np.dtype, Truncate: bool = False) -> Tensor:
+    if Truncate and is_floating(x) and jnp.issubdtype(DstT, jnp.floating):
+        lost = max(jnp.finfo(x.dtype).nmant - jnp.finfo(canonical(DstT)).nmant, 0)
+        bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+        excess = x - lax.bitcast_convert_type(bits >> lost << lost, x.dtype)
+        x = x - lax.stop_gradient(jnp.where(jnp.isfinite(x), excess, 0))
+    return cast(x, DstT)
+
+
+def _bitcast(x: Tensor, *, T: np.dtype, type: np.dtype) -> Tensor:
+    if canonical(T) != T:
+        raise ValueError(f"reading the bits of {T} needs JAX's 64-bit mode")
+    return elementwise.bitcast(x, type)
+
+
+def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    # For floats NumPy floors the exact quotient, and TensorFlow the rounded one.
+    return unary("floor")(divide(x, y)) if is_floating(x) else binary("floor_divide")(x, y)
+
+
+def _power(x: Tensor, y: Tensor) -> Tensor:
+    if is_floating(y) and not is_static(y):  # the exponent's gradient is zero, not NaN, for x <= 0
+        y = jnp.where(x > 0, y, lax.stop_gradient(y))
+    return elementwise.power(x, y)
+
+
+def _reciprocal(x: Tensor) -> Tensor:
+    return divide(np.ones((), x.dtype), x)
+
+
+def _squared_difference(x: Tensor, y: Tensor) -> Tensor:
+    difference = binary("subtract")(x, y)
+    return difference * difference.conj()
+
+
+def _shift(name: str, x: Tensor, y: Tensor) -> Tensor:
+    return binary(name)(x, y.clip(0, 8 * x.dtype.itemsize - 1))
+
+
+def _compare(name: str, x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
+    fits = all(m == n or 1 in (m, n) for m, n in zip(x.shape[::-1], y.shape[::-1]))
+    if fits or incompatible_shape_error:
+        return binary(name)(x, y)
+    return np.asarray(name == "not_equal")
+
+
+def _select_rows(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return select(along(condition, 0, x.ndim) if condition.ndim == 1 else condition, x, y)
+
+
+def _complex_part(function: Callable[..., Tensor]) -> Op:
+    return Op(lambda x, *, Tout=FLOAT32: cast(function(x), Tout))
+
+
+def _reduction(kind: str) -> Op:
+    return Op(
+        lambda x, axes, *, keep_dims=False: reductions.reduce(kind, x, axes, keep_dims), static=(1,)
+    )
+
+
+def _euclidean_norm(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+    return cast(jnp.sqrt(reductions.reduce("sum", x * x.conj(), axes, keep_dims)), x.dtype)
+
+
+def _arg_reduce(kind: str, x: Tensor, axis: Tensor, *, output_type: np.dtype = INT64) -> Tensor:
+    return cast(reductions.arg_reduce(kind, x, integer(axis)), output_type)
+
+
+def _cumulative(
+    kind: str, x: Tensor, axis: Tensor, *, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    return reductions.cumulative(kind, x, integer(axis), exclusive=exclusive, reverse=reverse)
+
+
+OPS = {
+    **{op: Op(unary(name)) for op, name in _UNARY.items()},
+    **{op: Op(binary(name)) for op, name in _BINARY.items()},
+    "Abs": Op(elementwise.absolute),
+    "AccumulateNV2": Op(lambda *terms, shape: elementwise.add_n(*terms)),
+    "AddN": Op(elementwise.add_n),
+    "ApproximateEqual": Op(lambda x, y, *, tolerance=1e-5: abs(x - y) < tolerance),
+    "Bitcast": Op(_bitcast),
+    "Cast": Op(_cast),
+    "ClipByValue": Op(lambda x, low, high: elementwise.maximum(elementwise.minimum(x, high), low)),
+    "Div": Op(divide),
+    "DivNoNan": Op(elementwise.divide_no_nan),
+    "Equal": Op(partial(_compare, "equal")),
+    "FloorDiv": Op(_floor_divide),
+    "Inv": Op(_reciprocal),
+    "LeftShift": Op(partial(_shift, "left_shift")),
+    "LogicalAnd": Op(binary("logical_and"), role=Role.AND),
+    "Maximum": Op(elementwise.maximum),
+    "Minimum": Op(elementwise.minimum),
+    "MulNoNan": Op(
+        lambda x, y: jnp.where(y == 0, 0, jnp.where(jnp.isfinite(x) | (y != 0), x, 0) * y)
+    ),
+    "NotEqual": Op(partial(_compare, "not_equal")),
+    "PopulationCount": Op(lambda x: lax.population_count(x).astype(np.uint8)),
+    "Pow": Op(_power),
+    "RealDiv": Op(divide),
+    "Reciprocal": Op(_reciprocal),
+    "RightShift": Op(partial(_shift, "right_shift")),
+    "Round": Op(lambda x: unary("rint")(x) if is_floating(x) else x),
+    "Rsqrt": _one(lax.rsqrt),
+    "Select": Op(_select_rows),
+    "SelectV2": Op(select),
+    "Sigmoid": _one(jax.nn.sigmoid),
+    "SquaredDifference": Op(_squared_difference),
+    "TruncateDiv": Op(elementwise.truncate_divide),
+    "Xdivy": Op(lambda x, y: jnp.where(x == 0, 0, x / jnp.where(x == 0, 1, y))),
+    # Complex numbers
+    "Angle": _complex_part(jnp.angle),
+    "Complex": Op(lambda real, imaginary: lax.complex(*jnp.broadcast_arrays(real, imaginary))),
+    "ComplexAbs": _complex_part(jnp.abs),
+    "Imag": _complex_part(jnp.imag),
+    "Real": _complex_part(jnp.real),
+    # Special functions
+    "BesselI0": _one(special.i0),
+    "BesselI0e": _one(special.i0e),
+    "BesselI1": _one(special.i1),
+    "BesselI1e": _one(special.i1e),
+    "Betainc": Op(lambda a, b, x: special.betainc(a, b, x)),
+    "Digamma": _one(special.digamma),
+    "Erf": _one(special.erf),
+    "Erfc": _one(special.erfc),
+    "Erfinv": _one(special.erfinv),
+    "Igamma": _two(special.gammainc),
+    "Igammac": _two(special.gammaincc),
+    "Lgamma": _one(special.gammaln),
+    "Ndtri": _one(special.ndtri),
+    "Polygamma": _two(lax.polygamma),
+    "Xlog1py": _two(special.xlog1py),
+    "Xlogy": _two(special.xlogy),
+    "Zeta": _two(lax.zeta),
+    # Along axes
+    **{op: _reduction(op.lower()) for op in ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum")},
+    "ArgMax": Op(partial(_arg_reduce, "max"), static=(1,)),
+    "ArgMin": Op(partial(_arg_reduce, "min"), static=(1,)),
+    "Cumprod": Op(partial(_cumulative, "prod"), static=(1,)),
+    "Cumsum": Op(partial(_cumulative, "sum"), static=(1,)),
+    "CumulativeLogsumexp": Op(partial(_cumulative, "logsumexp"), static=(1,)),
+    "EuclideanNorm": Op(_euclidean_norm, static=(1,)),
+}

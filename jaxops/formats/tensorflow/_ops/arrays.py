@@ -1,0 +1,127 @@
+"""Shapes, and the ops that make, join, cut and rearrange tensors."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.formats.tensorflow._ops._attributes import INT32, channel_axis, choose
+from jaxops.graph._ir import Op, Role
+from jaxops.graph._kernels import indexing, shapes
+from jaxops.graph._kernels.shapes import integer, integers
+from jaxops.graph._values import Tensor, canonical, namespace
+
+
+def _shape(x: Tensor, *, out_type: np.dtype = INT32) -> np.ndarray:
+    return np.asarray(x.shape, canonical(out_type))
+
+
+def _filled_like(value: int, x: Tensor) -> Tensor:
+    return shapes.broadcast_to(np.asarray(value, x.dtype), x.shape)
+
+
+def _empty(shape: Tensor, *, dtype: np.dtype, init: bool = False) -> Tensor:
+    """Zeros serve whether or not `init` asks for them."""
+    return shapes.broadcast_to(np.zeros((), canonical(dtype)), shape)
+
+
+def _broadcast_shapes(first: Tensor, second: Tensor) -> np.ndarray:
+    return np.asarray(np.broadcast_shapes(shapes.sizes(first), shapes.sizes(second)), first.dtype)
+
+
+def _linspace(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
+    xp = namespace(start, stop, shape=shapes.sizes(count))
+    return xp.linspace(start, stop, integer(count), dtype=start.dtype)
+
+
+def _split_by_sizes(x: Tensor, sizes: Tensor, axis: Tensor, *, num_split: int) -> Tensor:
+    if sizes.size != num_split:
+        raise ValueError(f"num_split is {num_split}, but there are {sizes.size} sizes")
+    return shapes.split(x, sizes, axis)
+
+
+def _unpack(x: Tensor, *, num: int, axis: int = 0) -> tuple[Tensor, ...]:
+    if x.shape[axis] != num:
+        raise ValueError(f"axis {axis} of the shape {x.shape} does not unpack into {num} tensors")
+    return shapes.unstack(x, axis)
+
+
+def _pad(x: Tensor, paddings: Tensor, value: Tensor | None = None) -> Tensor:
+    return shapes.pad(x, shapes.sizes(paddings), value=value)
+
+
+def mirror_pad(x: Tensor, paddings: Tensor, *, mode: str) -> Tensor:
+    mode = choose("mode", mode, {"REFLECT": "reflect", "SYMMETRIC": "symmetric"})
+    return shapes.pad(x, shapes.sizes(paddings), mode)
+
+
+def _roll(x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
+    for shift, axis in zip(shifts.reshape(-1), integers(axes), strict=True):
+        x = jnp.roll(x, shift, axis)
+    return x
+
+
+def _reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int = 0) -> Tensor:
+    return indexing.reverse_sequence(x, lengths, seq_dim, batch_dim)
+
+
+def _depth_blocks(
+    move: Callable[..., Tensor], x: Tensor, *, block_size: int, data_format: str = "NHWC"
+) -> Tensor:
+    return move(x, block_size, channels_first=channel_axis(data_format) == 1)
+
+
+def _batch_blocks(
+    move: Callable[..., Tensor], x: Tensor, pairs: Tensor, *, block_size: int
+) -> Tensor:
+    return move(x, [block_size] * 2, pairs)
+
+
+OPS = {
+    "BroadcastArgs": Op(_broadcast_shapes, static=(0, 1)),
+    "Rank": Op(lambda x: np.asarray(x.ndim, INT32), role=Role.SHAPE),
+    "Shape": Op(_shape, role=Role.SHAPE),
+    "ShapeN": Op(
+        lambda *xs, out_type=INT32: tuple(_shape(x, out_type=out_type) for x in xs), role=Role.SHAPE
+    ),
+    "Size": Op(
+        lambda x, *, out_type=INT32: np.asarray(x.size, canonical(out_type)), role=Role.SHAPE
+    ),
+    # Making
+    "BroadcastTo": Op(shapes.broadcast_to, static=(1,)),
+    "Empty": Op(_empty, static=(0,)),
+    "Fill": Op(lambda shape, value: shapes.broadcast_to(value.reshape(()), shape), static=(0,)),
+    "LinSpace": Op(_linspace, static=(2,)),
+    "OnesLike": Op(partial(_filled_like, 1), role=Role.SHAPE),
+    "Range": Op(shapes.arange, static=(0, 1, 2)),
+    "Tile": Op(shapes.tile, static=(1,)),
+    "ZerosLike": Op(partial(_filled_like, 0), role=Role.SHAPE),
+    # Joining and cutting
+    "Concat": Op(lambda axis, *parts: shapes.concatenate(parts, axis), static=(0,)),
+    "ConcatV2": Op(lambda *inputs: shapes.concatenate(inputs[:-1], inputs[-1]), static=(-1,)),
+    "MirrorPad": Op(mirror_pad, static=(1,)),
+    "Pack": Op(lambda *parts, axis=0: shapes.stack(parts, axis)),
+    "Pad": Op(_pad, static=(1,)),
+    "PadV2": Op(_pad, static=(1,)),
+    "ParallelConcat": Op(lambda *parts, shape: shapes.concatenate(parts, 0)),
+    "Split": Op(lambda axis, x, *, num_split: shapes.split(x, num_split, axis), static=(0,)),
+    "SplitV": Op(_split_by_sizes, static=(1, 2)),
+    "Unpack": Op(_unpack),
+    # Rearranging
+    "BatchToSpace": Op(partial(_batch_blocks, shapes.batch_to_space), static=(1,)),
+    "BatchToSpaceND": Op(shapes.batch_to_space, static=(1, 2)),
+    "ConjugateTranspose": Op(lambda x, order: shapes.transpose(x, order).conj(), static=(1,)),
+    "DepthToSpace": Op(partial(_depth_blocks, shapes.depth_to_space)),
+    "ExpandDims": Op(shapes.expand_dims, static=(1,)),
+    "Reshape": Op(shapes.reshape, static=(1,)),
+    "Reverse": Op(lambda x, flags: shapes.flip(x, np.flatnonzero(flags)), static=(1,)),
+    "ReverseSequence": Op(_reverse_sequence),
+    "ReverseV2": Op(shapes.flip, static=(1,)),
+    "Roll": Op(_roll, static=(2,)),
+    "SpaceToBatch": Op(partial(_batch_blocks, shapes.space_to_batch), static=(1,)),
+    "SpaceToBatchND": Op(shapes.space_to_batch, static=(1, 2)),
+    "SpaceToDepth": Op(partial(_depth_blocks, shapes.space_to_depth)),
+    "Squeeze": Op(lambda x, *, squeeze_dims=(): shapes.squeeze(x, squeeze_dims or None)),
+    "Transpose": Op(shapes.transpose, static=(1,)),
+}

@@ -1,0 +1,201 @@
+"""Slices, gathers, scatters, and searches for where values are."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.formats.tensorflow._ops._attributes import INT32, INT64, choose
+from jaxops.graph._ir import Op, Role
+from jaxops.graph._kernels import indexing, shapes
+from jaxops.graph._kernels.elementwise import cast
+from jaxops.graph._kernels.shapes import integer
+from jaxops.graph._values import Tensor, is_static, namespace, require
+
+_IGNORES_BAD_INDICES = {"": False, "DEFAULT": False, "ERROR": False, "IGNORE": True}
+
+
+def _unwrapped(indices: Tensor, policy: str = "") -> Tensor:
+    """To TensorFlow a negative index is out of range; the kernels would count it from the end."""
+    if choose("bad_indices_policy", policy, _IGNORES_BAD_INDICES) or not is_static(indices):
+        indices = indices.astype(jnp.promote_types(indices.dtype, INT32))
+        return jnp.where(indices < 0, jnp.iinfo(indices.dtype).max, indices)
+    if (indices < 0).any():
+        raise IndexError(f"index {indices.min()} is negative")
+    return indices
+
+
+def with_masks(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Gives `function` the five attributes of a strided slice, and no others."""
+
+    def masked(
+        *inputs: Tensor,
+        begin_mask: int = 0,
+        end_mask: int = 0,
+        ellipsis_mask: int = 0,
+        new_axis_mask: int = 0,
+        shrink_axis_mask: int = 0,
+    ) -> Tensor:
+        return function(
+            *inputs,
+            begin_mask=begin_mask,
+            end_mask=end_mask,
+            ellipsis_mask=ellipsis_mask,
+            new_axis_mask=new_axis_mask,
+            shrink_axis_mask=shrink_axis_mask,
+        )
+
+    return masked
+
+
+def update_slice(
+    x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, value: Tensor, **masks: int
+) -> Tensor:
+    """`x` with a strided slice replaced by `value`."""
+    if is_static(begin):
+        return jnp.asarray(x).at[indexing.slice_index(begin, end, strides, **masks)].set(value)
+    # Several traced entries in one index would reorder its axes.
+    flat = jnp.arange(x.size).reshape(x.shape)
+    where = indexing.strided_slice(flat, begin, end, strides, **masks)
+    return jnp.ravel(x).at[where].set(value, unique_indices=True).reshape(x.shape)
+
+
+def _gather(x: Tensor, indices: Tensor, axis: Tensor = 0, *, batch_dims: int = 0) -> Tensor:
+    return indexing.gather(x, _unwrapped(indices), axis, batch_dims)
+
+
+def _gather_nd(x: Tensor, indices: Tensor, *, bad_indices_policy: str = "") -> Tensor:
+    return indexing.gather_nd(x, _unwrapped(indices, bad_indices_policy))
+
+
+def scatter_into(
+    combine: str, x: Tensor, indices: Tensor, updates: Tensor, *, bad_indices_policy: str = ""
+) -> Tensor:
+    indices = _unwrapped(indices, bad_indices_policy)
+    if indices.ndim == 1 and updates.shape == indices.shape + x.shape[1:]:
+        indices = indices[:, None]
+    return indexing.scatter_nd(x, indices, updates, combine)
+
+
+def _scatter_nd(
+    indices: Tensor, updates: Tensor, shape: Tensor, *, bad_indices_policy: str = ""
+) -> Tensor:
+    zeros = shapes.broadcast_to(np.zeros((), updates.dtype), shape)
+    combine = "max" if updates.dtype == np.bool_ else "add"
+    return scatter_into(combine, zeros, indices, updates, bad_indices_policy=bad_indices_policy)
+
+
+def _update_rows(combine: str, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    return indexing.scatter(x, [rows % max(len(x), 1)], updates, combine)
+
+
+def _one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:
+    return indexing.one_hot(indices, depth, on, off, axis)
+
+
+def _partition(x: Tensor, partitions: Tensor, *, num_partitions: int) -> tuple[Tensor, ...]:
+    if num_partitions > 2**16:
+        raise ValueError(f"{num_partitions:,} partitions are too many")
+    indexing.check_indices(partitions, num_partitions, negative=False)
+    rows = x.reshape(partitions.size, *x.shape[partitions.ndim :])
+    return tuple(
+        indexing.gather(rows, np.flatnonzero(partitions == k)) for k in range(num_partitions)
+    )
+
+
+def _stitch(*inputs: Tensor) -> Tensor:
+    """The first half of `inputs` says where the rows of the second half go. The last one wins."""
+    places, parts = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
+    rows = [part.reshape(at.size, *part.shape[at.ndim :]) for at, part in zip(places, parts)]
+    targets = _unwrapped(np.concatenate([require(at, "the indices").ravel() for at in places]))
+    count = int(targets.max(initial=-1)) + 1
+    namespace(targets, shape=[count])
+    source = np.full(count, len(targets), INT32)  # a row of zeros, for the gaps
+    source[targets] = np.arange(len(targets))
+    zeros = np.zeros((1, *rows[0].shape[1:]), rows[0].dtype)
+    return indexing.gather(shapes.concatenate([*rows, zeros], 0), source)
+
+
+def _top_k(
+    x: Tensor, k: Tensor, *, sorted: bool = True, index_type: np.dtype = INT32
+) -> tuple[Tensor, Tensor]:
+    """Any order will do if `sorted` is false."""
+    values, indices = indexing.top_k(x, k)
+    return values, cast(indices, index_type)
+
+
+def _nth_element(x: Tensor, n: Tensor, *, reverse: bool = False) -> Tensor:
+    indexing.check_indices(n, x.shape[-1], negative=False)
+    return jnp.sort(x, descending=reverse)[..., n]
+
+
+def _in_top_k(scores: Tensor, targets: Tensor, k: Tensor) -> Tensor:
+    own = jnp.take_along_axis(scores, targets[:, None], axis=1)
+    valid = (targets >= 0) & (targets < scores.shape[1]) & jnp.isfinite(scores).all(axis=1)
+    return valid & (jnp.sum(scores > own, axis=1) < k)
+
+
+def _unique(outputs: int, x: Tensor, axis: Tensor = (), *, out_idx: np.dtype = INT32) -> Tensor:
+    values, _, inverse, counts = indexing.unique(x, integer(axis) if len(axis) else 0)
+    return (values, cast(inverse, out_idx), cast(counts, out_idx))[:outputs]
+
+
+def _list_diff(x: Tensor, y: Tensor, *, out_idx: np.dtype = INT32) -> tuple[Tensor, Tensor]:
+    kept = np.flatnonzero(~np.isin(require(x), require(y)))
+    return indexing.gather(x, kept), cast(kept, out_idx)
+
+
+def _bound(side: str, rows: Tensor, values: Tensor, *, out_type: np.dtype = INT32) -> Tensor:
+    return cast(jax.vmap(partial(jnp.searchsorted, side=side))(rows, values), out_type)
+
+
+def _bucketize(x: Tensor, *, boundaries: tuple[float, ...]) -> Tensor:
+    return jnp.searchsorted(np.asarray(boundaries, np.float32), x, side="right").astype(INT32)
+
+
+def _unravel(indices: Tensor, shape: Tensor) -> Tensor:
+    return jnp.stack(jnp.unravel_index(indices, shapes.sizes(shape))).astype(indices.dtype)
+
+
+OPS = {
+    "DynamicPartition": Op(_partition, static=(1,)),
+    "Gather": Op(lambda x, indices: _gather(x, indices), role=Role.SELECT),
+    "GatherNd": Op(_gather_nd, role=Role.SELECT),
+    "GatherV2": Op(_gather, static=(2,), role=Role.SELECT),
+    "Slice": Op(indexing.slice_by_size, static=(2,), role=Role.SELECT),
+    "StridedSlice": Op(with_masks(indexing.strided_slice), static=(3,), role=Role.SELECT),
+    # Writing
+    "DynamicStitch": Op(_stitch),
+    "InplaceAdd": Op(partial(_update_rows, "add")),
+    "InplaceSub": Op(partial(_update_rows, "subtract")),
+    "InplaceUpdate": Op(partial(_update_rows, "set")),
+    "OneHot": Op(_one_hot, static=(1,)),
+    "ParallelDynamicStitch": Op(_stitch),
+    "ScatterNd": Op(_scatter_nd, static=(2,)),
+    "ScatterNdNonAliasingAdd": Op(partial(scatter_into, "add")),
+    "TensorScatterAdd": Op(partial(scatter_into, "add")),
+    "TensorScatterMax": Op(partial(scatter_into, "max")),
+    "TensorScatterMin": Op(partial(scatter_into, "min")),
+    "TensorScatterSub": Op(partial(scatter_into, "subtract")),
+    "TensorScatterUpdate": Op(partial(scatter_into, "set")),
+    "TensorStridedSliceUpdate": Op(with_masks(update_slice), static=(3,)),
+    # Searching
+    "Bucketize": Op(_bucketize),
+    "InTopK": Op(_in_top_k),
+    "InTopKV2": Op(_in_top_k),
+    "InvertPermutation": Op(lambda order: namespace(order).argsort(order).astype(order.dtype)),
+    "ListDiff": Op(_list_diff),
+    "LowerBound": Op(partial(_bound, "left")),
+    "NthElement": Op(_nth_element),
+    "TopK": Op(_top_k),
+    "TopKV2": Op(_top_k, static=(1,)),
+    "Unique": Op(partial(_unique, 2)),
+    "UniqueV2": Op(partial(_unique, 2), static=(1,)),
+    "UniqueWithCounts": Op(partial(_unique, 3)),
+    "UniqueWithCountsV2": Op(partial(_unique, 3), static=(1,)),
+    "UnravelIndex": Op(_unravel, static=(1,)),
+    "UpperBound": Op(partial(_bound, "right")),
+    "Where": Op(lambda x: cast(indexing.nonzero(x), INT64)),
+}

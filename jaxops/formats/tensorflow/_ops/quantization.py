@@ -1,0 +1,112 @@
+"""Quantisation, real and simulated. Simulated rounding passes gradients straight through."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.formats.tensorflow._ops._attributes import FLOAT32, choose
+from jaxops.graph._ir import Op
+from jaxops.graph._kernels.elementwise import cast, clip
+from jaxops.graph._kernels.layers import along
+from jaxops.graph._values import Tensor
+
+_ROUNDINGS = {"HALF_TO_EVEN": jnp.rint, "HALF_UP": lambda x: jnp.floor(x + 0.5)}
+
+
+def _straight_through(value: Tensor, stand_in: Tensor) -> Tensor:
+    """`value`, differentiated as if it were `stand_in`."""
+    return lax.stop_gradient(value) + (stand_in - lax.stop_gradient(stand_in))
+
+
+def _fake_quant(
+    x: Tensor, low: Tensor, high: Tensor, *, num_bits: int = 8, narrow_range: bool = False
+) -> Tensor:
+    """The range is first nudged so that zero is one of the levels."""
+    if not 2 <= num_bits <= 16:
+        raise ValueError(f"num_bits must be from 2 to 16, but it is {num_bits}")
+    first, last = int(narrow_range), 2**num_bits - 1
+    unset = (low == 0) & (high == 0)
+    width = lax.stop_gradient(jnp.where(unset, 1, high - low))
+    step = width / (last - first)
+    zero = jnp.floor(jnp.clip(first - lax.stop_gradient(low) / step, first, last) + 0.5)
+    low = _straight_through((first - zero) * step, low)
+    high = _straight_through((last - zero) * step, high)
+    clipped = clip(x, low, high)
+    levels = jnp.floor((clipped - low) * ((last - first) / width) - (zero - first) + 0.5)
+    return _straight_through(jnp.where(unset, 0, levels * step), jnp.where(unset, x, clipped))
+
+
+def _fake_quant_fixed(
+    x: Tensor, *, min: float = -6.0, max: float = 6.0, num_bits: int = 8, narrow_range: bool = False
+) -> Tensor:
+    low, high = np.float32(min), np.float32(max)
+    return _fake_quant(x, low, high, num_bits=num_bits, narrow_range=narrow_range)
+
+
+def _per_axis(bound: Tensor, axis: int, rank: int) -> Tensor:
+    return bound if axis == -1 else along(bound, axis, rank)
+
+
+def _round_trip(
+    clip_gradient: bool,
+    x: Tensor,
+    low: Tensor,
+    high: Tensor,
+    num_bits: Tensor = 8,
+    *,
+    signed_input: bool = True,
+    range_given: bool = False,
+    round_mode: str = "HALF_TO_EVEN",
+    narrow_range: bool = False,
+    axis: int = -1,
+) -> Tensor:
+    """One end of the range maps to the last level on its side, and zero to zero."""
+    if range_given:
+        low, high = _per_axis(low, axis, x.ndim), _per_axis(high, axis, x.ndim)
+    else:
+        others = tuple(k for k in range(x.ndim) if k != axis)
+        low, high = x.min(others, keepdims=True), x.max(others, keepdims=True)
+    if not 0 < num_bits < 63:
+        raise ValueError(f"num_bits must be from 1 to 62, but it is {num_bits}")
+    count = 2.0 ** int(num_bits)
+    first, last = (narrow_range - count / 2, count / 2 - 1) if signed_input else (0.0, count - 1)
+    huge = jnp.finfo(x.dtype).max
+    scale = jnp.minimum(
+        jnp.where(first * low > 0, first / low, huge), jnp.where(last * high > 0, last / high, huge)
+    )
+    levels = choose("round_mode", round_mode, _ROUNDINGS)(jnp.clip(x * scale, first, last))
+    return _straight_through(levels / scale, clip(x, low, high) if clip_gradient else x)
+
+
+def _dequantize(
+    x: Tensor,
+    low: Tensor,
+    high: Tensor,
+    *,
+    mode: str = "MIN_COMBINED",
+    narrow_range: bool = False,
+    axis: int = -1,
+    dtype: np.dtype = FLOAT32,
+) -> Tensor:
+    first, last = float(jnp.iinfo(x.dtype).min), float(jnp.iinfo(x.dtype).max)
+    low, high = _per_axis(low, axis, x.ndim), _per_axis(high, axis, x.ndim)
+    levels, step = jnp.asarray(x, FLOAT32), (high - low) / (last - first)
+    if mode == "SCALED":
+        step = jnp.maximum(low / (first + narrow_range), high / last) if first else high / last
+        return cast(levels * step, dtype)
+    if choose("mode", mode, {"MIN_COMBINED": False, "MIN_FIRST": True, "SCALED": False}):
+        low = jnp.where(step == 0, low, lax.round(low / jnp.where(step == 0, 1, step)) * step)
+    return cast(low + (levels - first) * step, dtype)
+
+
+OPS = {
+    "Dequantize": Op(_dequantize),
+    "FakeQuantWithMinMaxArgs": Op(_fake_quant_fixed),
+    "FakeQuantWithMinMaxVars": Op(_fake_quant),
+    "FakeQuantWithMinMaxVarsPerChannel": Op(_fake_quant),
+    "QuantizeAndDequantizeV2": Op(partial(_round_trip, False)),
+    "QuantizeAndDequantizeV3": Op(partial(_round_trip, False, range_given=True), static=(3,)),
+    "QuantizeAndDequantizeV4": Op(partial(_round_trip, True)),
+}

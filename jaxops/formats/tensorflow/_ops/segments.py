@@ -1,0 +1,148 @@
+"""Reductions over groups of rows, histograms, and sparse tensors."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.formats.tensorflow._ops._attributes import INT32, INT64
+from jaxops.formats.tensorflow._ops.indexing import scatter_into
+from jaxops.graph._ir import Op
+from jaxops.graph._kernels import indexing, shapes
+from jaxops.graph._kernels.elementwise import cast, divide, is_integer
+from jaxops.graph._kernels.layers import along
+from jaxops.graph._values import Tensor, canonical, namespace, require
+
+
+def _products(rows: Tensor, ids: Tensor, count: int) -> Tensor:
+    """By a scan, since JAX cannot differentiate a scatter that multiplies into one place twice."""
+
+    def combine(left: tuple[Tensor, Tensor], right: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        same = along(left[0] == right[0], 0, rows.ndim)
+        return right[0], jnp.where(same, left[1], 1) * right[1]
+
+    order = jnp.argsort(ids)
+    ids, running = jax.lax.associative_scan(combine, (ids[order], jnp.asarray(rows)[order]))
+    ends = jnp.where(ids != jnp.append(ids[1:], count), ids, count)
+    return jnp.ones((count, *rows.shape[1:]), rows.dtype).at[ends].set(running, mode="drop")
+
+
+def _unsorted(kind: str, x: Tensor, ids: Tensor, segments: Tensor) -> Tensor:
+    """Combines the rows of `x` that share an id. Those with a negative id are left out."""
+    (count,) = shapes.sizes(segments)
+    rows = x.reshape(ids.size, *x.shape[ids.ndim :])
+    ids = jnp.where(ids < 0, count, ids).ravel()
+    shape = (count, *rows.shape[1:])
+    namespace(x, shape=shape)
+    if kind == "prod":
+        return _products(rows, ids, count)
+    if kind in ("max", "min"):
+        limits = jnp.iinfo(x.dtype) if is_integer(x) else jnp.finfo(x.dtype)
+        start = jnp.full(shape, limits.min if kind == "max" else limits.max, x.dtype)
+        return indexing.scatter(start, [ids], rows, kind)
+    total = indexing.scatter(jnp.zeros(shape, x.dtype), [ids], rows, "add")
+    if kind == "sum":
+        return total
+    members = along(jnp.bincount(ids, length=count).clip(min=1), 0, rows.ndim).astype(x.dtype)
+    return divide(total, members if kind == "mean" else jnp.sqrt(members))
+
+
+def _sorted(kind: str, x: Tensor, ids: Tensor) -> Tensor:
+    """The last id sets the number of segments. An empty segment's maximum or minimum is zero."""
+    if (np.diff(ids, prepend=0) < 0).any():
+        raise ValueError("the segment ids must be sorted, and not negative")
+    result = _unsorted(kind, x, ids, int(ids.max(initial=-1)) + 1)
+    if kind in ("max", "min"):
+        return jnp.where(along(np.bincount(ids) > 0, 0, x.ndim), result, 0)
+    return result
+
+
+def _of_rows(kind: str, x: Tensor, indices: Tensor, ids: Tensor, count: Tensor = None) -> Tensor:
+    rows = indexing.gather(x, indices)
+    return _sorted(kind, rows, ids) if count is None else _unsorted(kind, rows, ids, count)
+
+
+def _bincount(x: Tensor, size: Tensor, weights: Tensor) -> Tensor:
+    return _unsorted("sum", weights if weights.size else jnp.ones(x.shape, weights.dtype), x, size)
+
+
+def _dense_bincount(
+    x: Tensor, size: Tensor, weights: Tensor, *, binary_output: bool = False
+) -> Tensor:
+    """A matrix is counted row by row."""
+    if binary_output or not weights.size:
+        weights = jnp.ones(x.shape, weights.dtype)
+    namespace(weights, shape=(*x.shape[:-1], *shapes.sizes(size)))
+    count = lambda x, weights: _unsorted("sum", weights, x, size)  # noqa: E731
+    counts = (jax.vmap(count) if x.ndim == 2 else count)(x, weights)
+    return jnp.minimum(counts, 1) if binary_output else counts
+
+
+def _histogram(x: Tensor, bounds: Tensor, bins: Tensor, *, dtype: np.dtype = INT32) -> Tensor:
+    count = shapes.integer(bins)
+    position = jnp.floor(
+        (jnp.maximum(x, bounds[0]) - bounds[0]) * (count / (bounds[1] - bounds[0]))
+    )
+    ids = jnp.minimum(position, count - 1).astype(INT32)
+    return _unsorted("sum", jnp.ones(x.shape, canonical(dtype)), ids, count)
+
+
+def _to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
+    indices = indices if indices.ndim == 2 else indices.reshape(-1, 1)
+    return scatter_into("set", shapes.broadcast_to(default, shape), indices, values)
+
+
+def _sparse_matmul(
+    indices: Tensor,
+    values: Tensor,
+    shape: Tensor,
+    b: Tensor,
+    *,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+) -> Tensor:
+    row, column = (1, 0) if adjoint_a else (0, 1)
+    picked = indexing.gather(b.conj().T if adjoint_b else b, indices[:, column])
+    terms = (values.conj() if adjoint_a else values)[:, None] * picked
+    return _unsorted("sum", terms, indices[:, row], shape[row])
+
+
+def _ctc_greedy_decode(
+    logits: Tensor, lengths: Tensor, *, merge_repeated: bool = False, blank_index: int = -1
+) -> tuple[Tensor, ...]:
+    """Each row's best labels as a sparse tensor (indices, values, shape), and their cost."""
+    best = require(logits, "the logits").argmax(axis=2).T
+    real = np.arange(len(logits)) < require(lengths, "the lengths")[:, None]
+    kept = real & (best != blank_index % logits.shape[2])
+    if merge_repeated:
+        kept &= np.diff(best, prepend=-1) != 0
+    indices = np.stack([np.nonzero(kept)[0], kept.cumsum(axis=1)[kept] - 1], axis=1)
+    shape = np.asarray([len(kept), kept.sum(axis=1).max(initial=0)])
+    cost = -jnp.sum(jnp.where(real, logits.max(axis=2).T, 0), axis=1, keepdims=True)
+    return cast(indices, INT64), cast(best[kept], INT64), cast(shape, INT64), cost
+
+
+OPS = {
+    **{
+        f"Segment{kind}": Op(partial(_sorted, kind.lower()), static=(1,))
+        for kind in ("Max", "Mean", "Min", "Prod", "Sum")
+    },
+    **{
+        name: Op(partial(_unsorted, kind.lower()), static=(2,))
+        for kind in ("Max", "Min", "Prod", "Sum")
+        for name in (f"Segment{kind}V2", f"UnsortedSegment{kind}")
+    },
+    **{
+        f"SparseSegment{kind}{suffix}": Op(partial(_of_rows, kind.lower()), static=(sizing,))
+        for kind in ("Mean", "SqrtN", "Sum")
+        for suffix, sizing in (("", 2), ("WithNumSegments", 3))
+    },
+    "Bincount": Op(_bincount, static=(1,)),
+    "CTCGreedyDecoder": Op(_ctc_greedy_decode),
+    "DenseBincount": Op(_dense_bincount, static=(1,)),
+    "HistogramFixedWidth": Op(_histogram, static=(2,)),
+    "SparseTensorDenseAdd": Op(lambda at, values, shape, b: scatter_into("add", b, at, values)),
+    "SparseTensorDenseMatMul": Op(_sparse_matmul, static=(2,)),
+    "SparseToDense": Op(_to_dense, static=(1,)),
+}

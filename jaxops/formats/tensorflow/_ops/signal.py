@@ -1,0 +1,73 @@
+"""Fourier transforms and audio features."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.graph._ir import Op
+from jaxops.graph._kernels import indexing, shapes
+from jaxops.graph._values import Tensor, namespace
+
+
+def _transform(name: str, rank: int, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+    """A transform of the last `rank` axes, which are first cut or padded to fit `lengths`."""
+    lengths = x.shape[-rank:] if lengths is None else shapes.sizes(lengths)
+    namespace(x, shape=(*x.shape[:-rank], *lengths))
+    return getattr(jnp.fft, name)(x, lengths, range(-rank, 0))
+
+
+def _spectrogram(
+    samples: Tensor, *, window_size: int, stride: int, magnitude_squared: bool = False
+) -> Tensor:
+    """From (samples, channels) to (channels, frames, bins), through a periodic Hann window."""
+    count = max((len(samples) - window_size) // stride + 1, 0)
+    namespace(samples, shape=(max(count, 1), window_size))
+    taps = np.arange(window_size)
+    frames = indexing.gather(samples.T, np.arange(count)[:, None] * stride + taps, 1)
+    window = (0.5 - 0.5 * np.cos(2 * np.pi * taps / window_size)).astype(samples.dtype)
+    magnitude = jnp.abs(jnp.fft.rfft(frames * window, 1 << (window_size - 1).bit_length()))
+    return magnitude**2 if magnitude_squared else magnitude
+
+
+def _mel_weights(bins: int, rate: int, low: float, high: float, channels: int) -> np.ndarray:
+    """Triangles that are evenly spaced in mels, as a (bins, channels) matrix."""
+    spacing = rate / 2 / (bins - 1)
+    index = np.arange(bins)[:, None]
+    mel, first, last = (1127 * np.log1p(hertz / 700) for hertz in (index * spacing, low, high))
+    place = (mel - first) / (last - first) * (channels + 1)
+    used = (index >= int(1.5 + low / spacing)) & (index <= int(high / spacing))
+    return used * np.maximum(1 - np.abs(place - np.arange(1, channels + 1)), 0)
+
+
+def _mfcc(
+    power: Tensor,
+    rate: Tensor,
+    *,
+    upper_frequency_limit: float = 4000.0,
+    lower_frequency_limit: float = 20.0,
+    filterbank_channel_count: int = 40,
+    dct_coefficient_count: int = 13,
+) -> Tensor:
+    bins, channels = power.shape[-1], filterbank_channel_count
+    namespace(power, shape=(channels, max(bins, dct_coefficient_count)))
+    band = lower_frequency_limit, upper_frequency_limit
+    weights = _mel_weights(bins, shapes.integer(rate), *band, channels).astype(power.dtype)
+    angles = (
+        np.outer(np.arange(channels) + 0.5, np.arange(dct_coefficient_count)) * np.pi / channels
+    )
+    cosines = (np.sqrt(2 / channels) * np.cos(angles)).astype(power.dtype)
+    return jnp.log(jnp.maximum(jnp.sqrt(power) @ weights, 1e-12)) @ cosines
+
+
+OPS = {
+    **{
+        f"{name}{suffix}": Op(
+            partial(_transform, f"{name.lower()}n", rank), static=(1,) if "R" in name else ()
+        )
+        for name in ("FFT", "IFFT", "RFFT", "IRFFT")
+        for rank, suffix in enumerate(("", "2D", "3D"), start=1)
+    },
+    "AudioSpectrogram": Op(_spectrogram),
+    "Mfcc": Op(_mfcc, static=(1,)),
+}
