@@ -1,0 +1,58 @@
+"""The outputs of TensorFlow's ops, which a function refers to by name instead of by position."""
+
+from collections.abc import Iterable
+
+from jaxops.formats.tensorflow._messages import Message
+
+_STATISTICS = "batch_mean batch_variance reserve_space_1 reserve_space_2"
+
+# Every other op has one output, or one list of them.
+_OPS_BY_OUTPUTS = {
+    "output_false output_true": "Switch RefSwitch",
+    "output value_index": "Merge RefMerge",
+    "handle flow": "TensorArrayV3",
+    "value lengths": "TensorArrayConcat TensorArrayConcatV2 TensorArrayConcatV3",
+    "tensor lengths": "TensorListConcat TensorListConcatV2",
+    "output_handle tensor": "TensorListPopBack",
+    "i cs f o ci co h": "LSTMBlockCell BlockLSTM BlockLSTMV2",
+    "r u c h": "GRUBlockCell",
+    "output output_h output_c reserve_space host_reserved": "CudnnRNN CudnnRNNV2 CudnnRNNV3",
+    f"y {_STATISTICS}": "FusedBatchNorm FusedBatchNormV2",
+    f"y {_STATISTICS} reserve_space_3": "FusedBatchNormV3",
+    "output argmax": "MaxPoolWithArgmax",
+    "output row_pooling_sequence col_pooling_sequence": "FractionalAvgPool FractionalMaxPool",
+    "loss backprop": "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
+    "loss gradient": "CTCLoss CTCLossV2",
+    "decoded_indices decoded_values decoded_shape log_probability": "CTCGreedyDecoder",
+    "values indices": "TopK TopKV2 ApproxTopK",
+    "y idx": "Unique UniqueV2",
+    "y idx count": "UniqueWithCounts UniqueWithCountsV2",
+    "out idx": "ListDiff",
+    "r0 r1": "BroadcastGradientArgs",
+    "output_indices output_shape": "SparseReshape",
+    "output_indices output_values empty_row_indicator reverse_index_map": "SparseFillEmptyRows",
+    "lu p": "Lu",
+    "q r": "Qr",
+    "s u v": "Svd BatchSvd",
+    "e v": "Eig SelfAdjointEigV2 BatchSelfAdjointEigV2",
+    "sign log_abs_determinant": "LogMatrixDeterminant",
+    "selected_indices valid_outputs": "NonMaxSuppressionV4",
+    "selected_indices selected_scores valid_outputs": "NonMaxSuppressionV5",
+    "nmsed_boxes nmsed_scores nmsed_classes valid_detections": "CombinedNonMaxSuppression",
+    "key counter": "StatelessRandomGetKeyCounter",
+    "key counter alg": "StatelessRandomGetKeyCounterAlg",
+}
+OUTPUT_NAMES = {
+    op_type: tuple(outputs.split())
+    for outputs, op_types in _OPS_BY_OUTPUTS.items()
+    for op_type in op_types.split()
+}
+
+
+def output_names(definitions: Iterable[Message]) -> dict[str, tuple[str, ...]]:
+    """`OUTPUT_NAMES`, and the same for the OpDefs that a file carries, such as custom ops'."""
+    return OUTPUT_NAMES | {
+        definition.name: tuple(output.name for output in definition.output_arg)
+        for definition in definitions
+        if not any(output.number_attr or output.type_list_attr for output in definition.output_arg)
+    }

@@ -1,0 +1,146 @@
+"""A graph file, binary or text: telling which message it holds, and changing its constants."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+
+from jaxops.formats.tensorflow._attributes import decode_tensor
+from jaxops.formats.tensorflow._functions import constant_name
+from jaxops.formats.tensorflow._messages import Message, message_class
+from jaxops.graph._errors import ModelError
+from jaxops.graph._limits import Limits, check_bytes
+
+# Each kind of message, and the fields that one in text may start with.
+_FIRST_FIELDS = {
+    "GraphDef": {b"node", b"library", b"versions", b"version", b"debug_info"},
+    "SavedModel": {b"saved_model_schema_version", b"meta_graphs"},
+    "MetaGraphDef": {b"meta_info_def", b"graph_def"},
+}
+_TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#.*+)*+(\w+)\s*[:{<]")
+_TEXT_TOKEN = re.compile(rb""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'|#.*|(\w+)|([{<])|([}>])""")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def read_file(path: Path, limits: Limits) -> bytes:
+    if not path.is_file():
+        raise ModelError(f"The model needs the file {str(path)!r}, which is missing.")
+    check_bytes(limits, [path.stat().st_size], np.uint8, f"The file {str(path)!r}")
+    data = path.read_bytes()
+    if data.startswith(_LFS_POINTER):
+        raise ModelError(f"{str(path)!r} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    return data
+
+
+def parse_text(data: bytes, kind: str, path: Path) -> Message:
+    try:
+        text = data.decode("utf-8-sig")
+        return text_format.Parse(text, message_class(kind)(), allow_unknown_field=True)
+    except (text_format.Error, ValueError, RecursionError) as error:
+        cause = "it nests too deeply" if isinstance(error, RecursionError) else str(error)[:200]
+        raise ModelError(f"{str(path)!r} is not a whole {kind} in text: {cause!r}.") from None
+
+
+def _graphs(message: Message) -> list[Message]:
+    if message.DESCRIPTOR.name == "SavedModel":
+        return [meta_graph.graph_def for meta_graph in message.meta_graphs]
+    return [message.graph_def if message.DESCRIPTOR.name == "MetaGraphDef" else message]
+
+
+def _has_nodes(message: Message) -> bool:
+    # One message's bytes may well parse as another's, but then no node has an op's name.
+    return any(re.match(r"\w", node.op) for graph in _graphs(message) for node in graph.node[:1])
+
+
+def _binary_readings(data: bytes) -> Iterator[Message]:
+    for kind in _FIRST_FIELDS:
+        try:
+            yield message_class(kind).FromString(data)
+        except DecodeError:
+            continue
+
+
+def _nodes(message: Message) -> Iterator[tuple[str, tuple[bytes, int], Message]]:
+    """Each node with its stored name, and its field's name and rank among all such fields."""
+    seen: Counter[bytes] = Counter()
+    for graph in _graphs(message):
+        bodies = [(f.signature.name, b"node_def", f.node_def) for f in graph.library.function]
+        for function, field, nodes in [(None, b"node", graph.node), *bodies]:
+            for node in nodes:
+                seen[field] += 1
+                yield constant_name(function, node.name), (field, seen[field]), node
+
+
+def _tensor_spans(text: bytes) -> Iterator[tuple[tuple[bytes, int], slice]]:
+    """Where the inside of each node's tensor attribute lies, with the node as `_nodes` has it."""
+    seen: Counter[bytes] = Counter()
+    path: list[bytes] = []
+    field, start = b"", 0
+    for token in _TEXT_TOKEN.finditer(text):
+        word, opening, closing = token.groups()
+        if word:
+            field = word
+        elif opening:
+            path.append(field)
+            seen[field] += 1
+            start = token.end() if field == b"tensor" else start
+        elif closing:
+            if path[-3:] == [b"attr", b"value", b"tensor"] and len(path) > 3:
+                yield (path[-4], seen[path[-4]]), slice(start, token.start())
+            field = path.pop()
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    """A GraphDef, MetaGraphDef or SavedModel, with its source if that is text."""
+
+    message: Message
+    text: bytes | None
+    limits: Limits
+
+    @classmethod
+    def read(cls, path: Path, limits: Limits) -> Self:
+        data = read_file(path, limits)
+        start = _TEXT_START.match(data)
+        kinds = [kind for kind, fields in _FIRST_FIELDS.items() if start and start[1] in fields]
+        readings = [parse_text(data, kinds[0], path)] if kinds else _binary_readings(data)
+        for message in filter(_has_nodes, readings):
+            return cls(message, data if kinds else None, limits)
+        raise ModelError(
+            f"{str(path)!r} is not a TensorFlow graph that has nodes: the file is truncated, "
+            "damaged or of another kind."
+        )
+
+    @property
+    def kind(self) -> str:
+        return self.message.DESCRIPTOR.name
+
+    def with_constants(self, values: Mapping[str, np.ndarray]) -> bytes:
+        """The file's contents, with the Const nodes of these stored names holding `values`."""
+        message = type(self.message)()
+        message.CopyFrom(self.message)
+        changed = {}
+        for name, place, node in _nodes(message):
+            if name in values and node.op == "Const":
+                tensor, content = node.attr["value"].tensor, values[name].tobytes()
+                if content != decode_tensor(tensor, self.limits).tobytes():
+                    new = type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
+                    new.tensor_content = content
+                    tensor.CopyFrom(new)
+                    changed[place] = new
+        if self.text is None:
+            return message.SerializeToString(deterministic=True)
+        # Text is patched, not printed again, which would lose comments and undeclared fields.
+        pieces, end = [], 0
+        for place, span in _tensor_spans(self.text):
+            if place in changed:
+                printed = text_format.MessageToString(changed[place], as_one_line=True)
+                pieces += [self.text[end : span.start], f" {printed} ".encode()]
+                end = span.stop
+        return b"".join([*pieces, self.text[end:]])

@@ -1,0 +1,75 @@
+"""Reads a frozen graph, a SavedModel or a checkpoint."""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from jaxops.formats.tensorflow._frozen import frozen_kinds
+from jaxops.formats.tensorflow._functions import FUNCTION_ATTRIBUTES, Inliner
+from jaxops.formats.tensorflow._interface import choose_signature, find_interface
+from jaxops.formats.tensorflow._layouts import open_model
+from jaxops.formats.tensorflow._lists import rewire_lists
+from jaxops.formats.tensorflow._lowering import ALL_OPS, Lowering
+from jaxops.formats.tensorflow._messages import Message, message_class
+from jaxops.formats.tensorflow._parsing import GraphFile
+from jaxops.formats.tensorflow._restoring import Variables
+from jaxops.formats.tensorflow._variables import VARIABLES
+from jaxops.graph._errors import ModelError
+from jaxops.graph._ir import Node, walk
+from jaxops.graph._limits import Limits
+from jaxops.graph._source import Source
+
+
+def supported_ops() -> Iterable[str]:
+    return sorted({"Const", *VARIABLES, *FUNCTION_ATTRIBUTES, *ALL_OPS})
+
+
+def read(
+    path: Path, *, signature: str | None, overridden: Collection[str], limits: Limits
+) -> Source:
+    layout = open_model(path, limits)
+    meta_graph, graph = _serving_graph(layout.graph)
+    inliner = Inliner(graph, meta_graph.meta_info_def.stripped_op_list.op, overridden, limits)
+    interface = find_interface(graph, inliner.nodes, choose_signature(meta_graph, signature))
+
+    raw = _by_name(interface.nodes)
+    variables = Variables(meta_graph, raw, layout.bundle)
+    kinds = {} if variables.has_weights else frozen_kinds(raw)
+    lowering = Lowering(
+        rewired=rewire_lists(raw, overridden),
+        constants=inliner.constants,
+        kinds={inliner.constants[name]: kinds[name] for name in kinds if name in inliner.constants},
+        variable=variables.stored,
+        overridden=overridden,
+        limits=limits,
+    )
+    keys = variables.keys
+
+    def write(path: Path, values: Mapping[str, np.ndarray]) -> None:
+        constants = {name: value for name, value in values.items() if name not in keys}
+        layout.write(path, constants, {keys[name]: values[name] for name in values if name in keys})
+
+    nodes, names, inputs, outputs, specs = interface
+    return Source(layout.format, lowering.lower(nodes), names, inputs, outputs, write, specs)
+
+
+def _serving_graph(file: GraphFile) -> tuple[Message, Message]:
+    """The file's MetaGraphDef, which is empty for a bare graph, and its GraphDef."""
+    if file.kind == "GraphDef":
+        return message_class("MetaGraphDef")(), file.message
+    candidates = file.message.meta_graphs if file.kind == "SavedModel" else [file.message]
+
+    def distance_from_serving(candidate: Message) -> tuple[bool, int]:
+        return "serve" not in candidate.meta_info_def.tags, len(candidate.meta_info_def.tags)
+
+    meta_graph = min(candidates, key=distance_from_serving)
+    return meta_graph, meta_graph.graph_def
+
+
+def _by_name(top_level: Iterable[Node]) -> dict[str, Node]:
+    nodes: dict[str, Node] = {}
+    for node in walk(top_level):
+        if nodes.setdefault(node.name, node) is not node:
+            raise ModelError(f"The graph has two nodes named {node.name!r}.")
+    return nodes

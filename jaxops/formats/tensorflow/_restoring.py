@@ -1,0 +1,145 @@
+"""Matching a graph's variables to a checkpoint's tensors, as the graph's own restore op would."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from jaxops.formats.tensorflow._attributes import decode_dtype, decode_shape
+from jaxops.formats.tensorflow._bundle import Bundle, slice_key
+from jaxops.formats.tensorflow._functions import split_tensor_name
+from jaxops.formats.tensorflow._messages import Message, message_class
+from jaxops.formats.tensorflow._tracing import ROUTES, Tracer
+from jaxops.formats.tensorflow._variables import VARIABLES
+from jaxops.graph._errors import ModelError
+from jaxops.graph._ir import Kind, Node, Stored
+
+_OBJECT_GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+class Variables:
+    """The variables of a graph, and their values if it has a checkpoint.
+
+    Attributes:
+        keys: Each variable's key in the checkpoint, by stored name.
+        has_weights: Whether any variable is trainable.
+    """
+
+    def __init__(
+        self, meta_graph: Message, nodes: Mapping[str, Node], bundle: Bundle | None
+    ) -> None:
+        self._bundle = bundle
+        variables = [name for name, node in nodes.items() if node.op_type in VARIABLES]
+        restored = dict(_restored(meta_graph.saver_def.restore_op_name, nodes)) if variables else {}
+        keys = {name: restored.get(name, name.encode()) for name in variables}
+        saved = _saved_variables(meta_graph, bundle)
+        given = {name: saved[key].name if key in saved else name for name, key in keys.items()}
+        # TensorFlow 2 lets variables share a name. Those keep their nodes' names, which differ.
+        uses = Counter(given.values())
+        self._names = {
+            node: name if name and uses[name] == 1 else node for node, name in given.items()
+        }
+        if len(set(self._names.values())) < len(variables):
+            self._names = dict(zip(variables, variables))
+        self.keys = {self._names[node]: key for node, key in keys.items()}
+        self._trainable = _trainable_variables(meta_graph)
+        self._trainable |= {n for n, key in keys.items() if key in saved and saved[key].trainable}
+        self.has_weights = not self._trainable.isdisjoint(variables)
+
+    def stored(self, node: Node) -> Stored:
+        """The tensor behind a raw variable node."""
+        if self._bundle is None:
+            raise ModelError(
+                "it is a variable, and the file holds no value for it: the graph was never frozen, "
+                "or its checkpoint (the .index and .data files) is not beside it. Load the "
+                "SavedModel or the checkpoint, or freeze the graph first"
+            )
+        name = self._names[node.name]
+        if self.keys[name] not in self._bundle:
+            raise ModelError("it is a variable that the checkpoint holds no value for")
+        if "dtype" not in node.attrs:
+            raise ModelError("it has no data type")
+        dtype = decode_dtype(node.attrs["dtype"].type)
+        if dtype.hasobject:
+            raise ModelError("it is a variable of strings, which JAX cannot compute with")
+        shape = decode_shape(node.attrs["shape"].shape) if "shape" in node.attrs else None
+        read = partial(_read, self._bundle, self.keys[name], name, shape, dtype)
+        is_weight = node.name in self._trainable and jnp.issubdtype(dtype, jnp.inexact)
+        return Stored(name, read, Kind.WEIGHT if is_weight else Kind.STATE)
+
+
+def _read(
+    bundle: Bundle, key: bytes, name: str, shape: tuple[int | None, ...] | None, dtype: np.dtype
+) -> np.ndarray:
+    value = bundle.tensor(key, name)
+    # Old graphs write an unknown shape as they do a scalar's.
+    fits = not shape or (
+        len(shape) == value.ndim and all(n in (None, m) for n, m in zip(shape, value.shape))
+    )
+    if value.dtype != dtype or not fits:
+        raise ModelError(
+            f"The variable {name!r} is {dtype} {shape} in the graph, but {value.dtype} "
+            f"{value.shape} in the checkpoint, which may be another model's."
+        )
+    return value
+
+
+def _restored(restore_op: str, nodes: Mapping[str, Node]) -> Iterator[tuple[str, bytes]]:
+    """Each variable that the op assigns from a checkpoint, with the key that it reads."""
+    tracer = Tracer(nodes, ROUTES | {"Reshape": 0})
+    pending, seen = [split_tensor_name(restore_op).node], set()
+    while pending:
+        node = nodes.get(pending.pop())
+        if node is None or node.name in seen:
+            continue
+        seen.add(node.name)
+        pending += node.needs
+        if node.op_type not in ("Assign", "AssignVariableOp"):
+            continue
+        variable, restore = tracer.producer(node, 0), tracer.producer(node, 1)
+        if variable and restore and restore.op_type == "RestoreV2":
+            index = tracer.origin(node.operands[1]).output
+            name, part = (_string_at(tracer.producer(restore, k), index) for k in (1, 2))
+            # A part is written as the whole's sizes, then "start,length" or "-" for each axis.
+            axes = re.findall(rb"(\d{1,18}),(\d{1,18})|-", part.rpartition(b" ")[2])
+            extents = [(int(start or 0), int(length or -1)) for start, length in axes]
+            yield variable.name, slice_key(name, extents) if extents else name
+
+
+def _string_at(constant: Node | None, index: int) -> bytes:
+    if constant is None or "value" not in constant.attrs:
+        return b""
+    strings = constant.attrs["value"].tensor.string_val
+    return strings[min(index, len(strings) - 1)] if strings else b""
+
+
+def _trainable_variables(meta_graph: Message) -> set[str]:
+    """The nodes that TensorFlow 1 lists as trainable."""
+    if "trainable_variables" not in meta_graph.collection_def:
+        return set()
+    collection = meta_graph.collection_def["trainable_variables"]
+    try:
+        variables = map(message_class("VariableDef").FromString, collection.bytes_list.value)
+        names = [*(variable.variable_name for variable in variables), *collection.node_list.value]
+    except DecodeError:
+        raise ModelError("The graph's list of trainable variables is damaged.") from None
+    return {split_tensor_name(name).node for name in names}
+
+
+def _saved_variables(meta_graph: Message, bundle: Bundle | None) -> dict[bytes, Message]:
+    """What TensorFlow 2 records of each variable, by checkpoint key."""
+    objects = meta_graph.object_graph_def.nodes
+    if not objects or bundle is None or _OBJECT_GRAPH not in bundle:
+        return {}
+    # The graph and the checkpoint number the objects alike.
+    tracked = bundle.message(_OBJECT_GRAPH, "TrackableObjectGraph").nodes
+    return {
+        attribute.checkpoint_key.encode(): saved.variable
+        for saved, checkpointed in zip(objects, tracked)
+        for attribute in checkpointed.attributes
+        if saved.HasField("variable")
+    }
