@@ -1,0 +1,1 @@
+"""ONNX models: a reader, a writer and op tables."""

@@ -1,0 +1,40 @@
+"""ONNX's ops: one module for each family, each with a table `OPS`."""
+
+from jaxops.formats.onnx._ops import (
+    contrib,
+    convolution,
+    elementwise,
+    indexing,
+    layers,
+    pooling,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    sequences,
+    shapes,
+    signal,
+)
+from jaxops.formats.onnx._ops._table import Table
+
+TABLES: dict[str, Table] = {  # by domain
+    "": {
+        **convolution.OPS,
+        **elementwise.OPS,
+        **indexing.OPS,
+        **layers.OPS,
+        **pooling.OPS,
+        **quantization.OPS,
+        **random.OPS,
+        **recurrent.OPS,
+        **reductions.OPS,
+        **resize.OPS,
+        **sampling.OPS,
+        **sequences.OPS,
+        **shapes.OPS,
+        **signal.OPS,
+    },
+    "com.microsoft": contrib.OPS,
+}

@@ -1,0 +1,120 @@
+"""ONNX Runtime's own ops, which its optimisers and quantisers leave in the files that they save."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.formats.onnx._ops import quantization
+from jaxops.formats.onnx._ops._table import Table
+from jaxops.formats.onnx._ops.elementwise import gelu
+from jaxops.formats.onnx._ops.layers import gemm, layer_normalization, rms_normalization
+from jaxops.graph._ir import Op, Role
+from jaxops.graph._kernels.elementwise import add_n
+from jaxops.graph._values import Tensor
+
+
+def _sum(*terms: Tensor) -> Tensor:
+    return add_n(*(term for term in terms if term is not None))
+
+
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    a = jnp.moveaxis(a, 0, -2) if transBatchA else a
+    b = jnp.moveaxis(b, 0, -2) if transBatchB else b
+    return gemm(a, b, alpha=alpha, transA=transA, transB=transB)
+
+
+def skip_layer_normalization(
+    x: Tensor,
+    skip: Tensor,
+    scale: Tensor,
+    offset: Tensor = None,
+    bias: Tensor = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Tensor, ...]:
+    total = _sum(x, skip, bias)
+    return *layer_normalization(total, scale, offset, epsilon=epsilon), total
+
+
+def skip_rms_normalization(
+    x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor = None, *, epsilon: float = 1e-12
+) -> tuple[Tensor, ...]:
+    total = _sum(x, skip, bias)
+    return rms_normalization(total, scale, epsilon=epsilon), None, None, total
+
+
+def matmul_integer_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor = None,
+    b_zero: Tensor = None,
+    bias: Tensor = None,
+) -> Tensor:
+    product = quantization.matmul_integer(a, b, a_zero, b_zero)
+    return _sum(product.astype(b_scale.dtype) * (a_scale * b_scale), bias)
+
+
+def dynamic_quantize_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor = None, bias: Tensor = None
+) -> Tensor:
+    a, a_scale, a_zero = quantization.dynamic_quantize(a)
+    return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _unpack(packed: Tensor, bits: int, rows: int) -> Tensor:
+    """The fields of each byte, lowest first."""
+    shifts = np.arange(0, 8, bits, np.uint8)
+    return (jnp.reshape(packed, (rows, -1, 1)) >> shifts & 2**bits - 1).reshape(rows, -1)
+
+
+def matmul_n_bits(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor = None,
+    groups: Tensor = None,
+    bias: Tensor = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Tensor:
+    del accuracy_level  # allows less precision, and never asks for more
+    if bits not in (2, 4, 8) or groups is not None:
+        raise ValueError("only 2, 4 or 8 bits without `g_idx` are implemented")
+    blocks = _unpack(b, bits, N).reshape(N, -1, block_size).astype(a.dtype)
+    if zeros is None:
+        zeros = np.full((N, 1), 2 ** (bits - 1))
+    elif zeros.dtype == np.uint8:
+        zeros = _unpack(zeros, bits, N)[:, : blocks.shape[1]]
+    weight = (blocks - zeros.reshape(N, -1, 1).astype(a.dtype)) * scales.reshape(N, -1, 1)
+    return _sum(jnp.matmul(a, weight.reshape(N, -1)[:, :K].T), bias)
+
+
+OPS: Table = {
+    "BiasGelu": Op(lambda x, bias: gelu(x + bias)),
+    "DequantizeLinear": Op(quantization.dequantize),
+    "DynamicQuantizeMatMul": Op(dynamic_quantize_matmul),
+    "FastGelu": Op(lambda x, bias=None: gelu(_sum(x, bias), approximate="tanh")),
+    "FusedMatMul": Op(fused_matmul, role=Role.PRODUCT),
+    "Gelu": Op(gelu),
+    "MatMulIntegerToFloat": Op(matmul_integer_to_float),
+    "MatMulNBits": Op(matmul_n_bits),
+    "QuantizeLinear": Op(quantization.quantize),
+    "QuickGelu": Op(lambda x, *, alpha=1.702: x * jax.nn.sigmoid(alpha * x)),
+    "SkipLayerNormalization": Op(skip_layer_normalization),
+    "SkipSimplifiedLayerNormalization": Op(skip_rms_normalization),
+}

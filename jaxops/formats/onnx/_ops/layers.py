@@ -1,0 +1,125 @@
+"""Matrix products and normalisation."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops import linalg
+from jaxops.formats.onnx._ops._table import Table
+from jaxops.formats.onnx._ops.reductions import norm
+from jaxops.formats.onnx._tensors import element_dtype
+from jaxops.graph._ir import Op, Role
+from jaxops.graph._kernels import layers
+from jaxops.graph._kernels.elementwise import cast, divide_no_nan
+from jaxops.graph._kernels.layers import along, widen
+from jaxops.graph._kernels.shapes import axis_index
+from jaxops.graph._values import Tensor
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    transpose_a, transpose_b = bool(transA) and a.ndim > 1, bool(transB) and b.ndim > 1
+    y = layers.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+    y = y if alpha == 1 else alpha * y
+    if c is not None and beta != 0:
+        y = y + (c if beta == 1 else beta * jnp.asarray(c))
+    return y.astype(a.dtype)
+
+
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    output_count: int,
+) -> Tensor | tuple[Tensor, ...]:
+    axis = min(1, x.ndim - 1)
+    if not training_mode and output_count == 1:  # before opset 14, more outputs ask for training
+        return layers.batch_norm(x, mean, variance, scale, offset, epsilon=epsilon, axis=axis)
+    moments = layers.channel_moments(x, axis)
+    running = [
+        (old * momentum + new * (1 - momentum)).astype(old.dtype)
+        for old, new in zip((mean, variance), moments)
+    ]
+    y = layers.batch_norm(x, *moments, scale, offset, epsilon=epsilon, axis=axis)
+    return y, *running, *(moment.astype(x.dtype) for moment in moments)
+
+
+def _stash(x: Tensor, stash_type: int) -> Tensor:
+    """`x` in the type for its statistics, but never in a narrower one than it has."""
+    return cast(x, jnp.promote_types(x.dtype, element_dtype(stash_type)))
+
+
+def _standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Also returns the mean, and the inverse of the standard deviation."""
+    mean = jnp.mean(x, axes, keepdims=True)
+    gain = lax.rsqrt(jnp.mean(jnp.square(x - mean), axes, keepdims=True) + epsilon)
+    return (x - mean) * gain, mean, gain
+
+
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    axes = tuple(range(axis_index(axis, x.ndim), x.ndim))
+    y, mean, gain = _standardize(_stash(x, stash_type), axes, epsilon)
+    y = y.astype(x.dtype) * scale
+    stash = element_dtype(stash_type)
+    return y if bias is None else y + bias, cast(mean, stash), cast(gain, stash)
+
+
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    wide, axes = _stash(x, stash_type), tuple(range(axis_index(axis, x.ndim), x.ndim))
+    y = wide * lax.rsqrt(jnp.mean(jnp.square(wide), axes, keepdims=True) + epsilon)
+    return y.astype(scale.dtype) * scale
+
+
+def instance_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    y, _, _ = _standardize(widen(x), tuple(range(2, x.ndim)), epsilon)
+    return (y * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)).astype(x.dtype)
+
+
+def lrn(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    return layers.local_response_norm(
+        x, before=(size - 1) // 2, after=size // 2, bias=bias, alpha=alpha / size, beta=beta, axis=1
+    )
+
+
+OPS: Table = {
+    "BatchNormalization": Op(batch_normalization),
+    "Det": Op(lambda x: linalg.det(x)),
+    "Einsum": Op(lambda *terms, equation: jnp.einsum(equation.replace(" ", ""), *terms)),
+    "Gemm": Op(gemm, role=Role.PRODUCT),
+    "InstanceNormalization": Op(instance_normalization),
+    "LRN": Op(lrn),
+    "LayerNormalization": Op(layer_normalization),
+    "LpNormalization": Op(lambda x, *, axis=-1, p=2: divide_no_nan(x, norm(x, (axis,), True, p))),
+    "MatMul": Op(lambda a, b: layers.matmul(a, b), role=Role.PRODUCT),
+    "RMSNormalization": Op(rms_normalization),
+    "SimplifiedLayerNormalization": Op(rms_normalization),  # ONNX Runtime's name for it
+}

@@ -1,0 +1,90 @@
+"""Random ops. The caller's key decides what they draw, so a file's `seed` has no effect."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.formats.onnx._ops._table import Table
+from jaxops.formats.onnx._tensors import element_dtype
+from jaxops.graph._ir import Op, Role
+from jaxops.graph._kernels.shapes import sizes
+from jaxops.graph._values import Tensor, canonical, known, namespace
+
+DrawKey = Callable[[], jax.Array]
+
+
+def _dtype(code: int | None, like: Tensor = None) -> np.dtype:
+    return like.dtype if code is None else canonical(element_dtype(code))
+
+
+def _shape(shape: Sequence[int]) -> tuple[int, ...]:
+    namespace(shape=sizes(shape))  # checks the limit
+    return sizes(shape)
+
+
+def normal(
+    *,
+    shape: Sequence[int],
+    dtype: int = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    draw_key: DrawKey,
+) -> Tensor:
+    return mean + scale * jax.random.normal(draw_key(), _shape(shape), _dtype(dtype))
+
+
+def normal_like(
+    x: Tensor, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, draw_key: DrawKey
+) -> Tensor:
+    return mean + scale * jax.random.normal(draw_key(), x.shape, _dtype(dtype, x))
+
+
+def uniform(
+    *, shape: Sequence[int], dtype: int = 1, low: float = 0.0, high: float = 1.0, draw_key: DrawKey
+) -> Tensor:
+    return jax.random.uniform(draw_key(), _shape(shape), _dtype(dtype), low, high)
+
+
+def uniform_like(
+    x: Tensor, *, dtype: int | None = None, low: float = 0.0, high: float = 1.0, draw_key: DrawKey
+) -> Tensor:
+    return jax.random.uniform(draw_key(), x.shape, _dtype(dtype, x), low, high)
+
+
+def bernoulli(p: Tensor, *, dtype: int | None = None, draw_key: DrawKey) -> Tensor:
+    return jax.random.bernoulli(draw_key(), p).astype(_dtype(dtype, p))
+
+
+def multinomial(
+    logits: Tensor, *, dtype: int = 6, sample_size: int = 1, draw_key: DrawKey
+) -> Tensor:
+    shape = _shape([len(logits), sample_size, logits.shape[1]])[:2]
+    return jax.random.categorical(draw_key(), logits[:, None], shape=shape).astype(_dtype(dtype))
+
+
+def dropout(
+    x: Tensor, ratio: Tensor = None, training: Tensor = None, *, draw_key: DrawKey
+) -> tuple[Tensor, Tensor]:
+    ratio = 0.5 if ratio is None else ratio.reshape(())
+    ratio = np.float32(0) if training is None else ratio * training.reshape(())
+    if known(ratio) == 0:  # needs no key
+        return x, jnp.ones(x.shape, bool)
+    kept = jax.random.uniform(draw_key(), x.shape) >= ratio
+    return jnp.where(kept, x / (1 - ratio), 0).astype(x.dtype), kept
+
+
+OPS: Table = {
+    "Bernoulli": Op(bernoulli, role=Role.RANDOM),
+    "Dropout": {
+        1: Op(lambda x, *, ratio=0.5: (x, jnp.ones_like(x))),
+        10: Op(lambda x, *, ratio=0.5: (x, jnp.ones(x.shape, bool))),
+        12: Op(dropout, role=Role.RANDOM),
+    },
+    "Multinomial": Op(multinomial, role=Role.RANDOM),
+    "RandomNormal": Op(normal, role=Role.RANDOM),
+    "RandomNormalLike": Op(normal_like, role=Role.RANDOM),
+    "RandomUniform": Op(uniform, role=Role.RANDOM),
+    "RandomUniformLike": Op(uniform_like, role=Role.RANDOM),
+}

@@ -1,0 +1,101 @@
+"""Reductions, running totals and softmax."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.formats.onnx._ops._table import Table
+from jaxops.graph._ir import Op
+from jaxops.graph._kernels.elementwise import absolute, cast
+from jaxops.graph._kernels.layers import widen
+from jaxops.graph._kernels.reductions import arg_reduce, cumulative, reduce
+from jaxops.graph._kernels.shapes import axis_index, integers
+from jaxops.graph._values import Tensor
+
+Axes = tuple[int, ...] | None
+Reducer = Callable[[Tensor, Axes, bool], Tensor]
+
+
+def root(x: Tensor, p: float) -> Tensor:
+    """The last step of a p-norm. Its gradient at zero is zero, not NaN."""
+    safe = jnp.where(x == 0, 1, x)
+    return jnp.where(x == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
+
+
+def norm(x: Tensor, axes: Axes, keepdims: bool, p: float = 2) -> Tensor:
+    return cast(root(reduce("sum", absolute(widen(x)) ** p, axes, keepdims), p), x.dtype)
+
+
+def _log_sum(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    return cast(jnp.log(reduce("sum", widen(x), axes, keepdims)), x.dtype)
+
+
+def _log_sum_exp(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    return cast(jax.nn.logsumexp(widen(x), axes, keepdims=keepdims), x.dtype)
+
+
+def _reduction(reducer: Reducer) -> Op:
+    def apply(
+        x: Tensor, axes: Tensor = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        return reducer(x, integers(axes) or (() if noop_with_empty_axes else None), bool(keepdims))
+
+    return Op(apply, static=(1,))
+
+
+def _arg_reduction(kind: str) -> Op:
+    def apply(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        found = arg_reduce(kind, x, axis, keepdims=bool(keepdims), last=bool(select_last_index))
+        return cast(found, np.int64)
+
+    return Op(apply)
+
+
+def _running(kind: str) -> Op:
+    def apply(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        return cumulative(kind, x, axis, exclusive=bool(exclusive), reverse=bool(reverse))
+
+    return Op(apply, static=(1,))
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], axis=axis) if x.size else x
+
+
+def _softmax_versions(function: Callable[[Tensor, int], Tensor]) -> dict[int, Op]:
+    def along_axis(x: Tensor, *, axis: int = -1) -> Tensor:
+        return function(widen(x), axis_index(axis, x.ndim)).astype(x.dtype) if x.size else x
+
+    def over_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
+        axis = axis_index(axis, x.ndim)
+        return along_axis(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
+
+    return {1: Op(over_trailing_axes), 13: Op(along_axis)}
+
+
+OPS: Table = {
+    "ArgMax": _arg_reduction("max"),
+    "ArgMin": _arg_reduction("min"),
+    "CumProd": _running("prod"),
+    "CumSum": _running("sum"),
+    "Hardmax": _softmax_versions(_hardmax),
+    "LogCumSumExp": Op(
+        lambda x, *, axis=0: cumulative("logsumexp", widen(x), axis).astype(x.dtype)
+    ),
+    "LogSoftmax": _softmax_versions(jax.nn.log_softmax),
+    "ReduceL1": _reduction(lambda x, *how: reduce("sum", absolute(x), *how)),
+    "ReduceL2": _reduction(norm),
+    "ReduceLogSum": _reduction(_log_sum),
+    "ReduceLogSumExp": _reduction(_log_sum_exp),
+    "ReduceMax": _reduction(partial(reduce, "max")),
+    "ReduceMean": _reduction(partial(reduce, "mean")),
+    "ReduceMin": _reduction(partial(reduce, "min")),
+    "ReduceProd": _reduction(partial(reduce, "prod")),
+    "ReduceSum": _reduction(partial(reduce, "sum")),
+    "ReduceSumSquare": _reduction(lambda x, *how: reduce("sum", x * x, *how)),
+    "Softmax": _softmax_versions(jax.nn.softmax),
+}

@@ -1,0 +1,101 @@
+"""Resize, and its forerunner Upsample."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.formats.onnx._ops._table import Table, choose
+from jaxops.graph._ir import Op
+from jaxops.graph._kernels import resize as kernels
+from jaxops.graph._kernels.elementwise import cast
+from jaxops.graph._kernels.layers import along
+from jaxops.graph._kernels.shapes import axis_index, integers
+from jaxops.graph._values import Tensor, is_floating
+
+
+def _targets(
+    old: Sequence[int], scales: Tensor, sizes: Tensor, policy: str
+) -> tuple[Sequence[int], np.ndarray]:
+    """The new lengths and the scales. They are in float32, which decides how they round."""
+    lengths = np.asarray(old, np.float32)
+    if sizes is None or not sizes.size:
+        if scales is None or not np.size(scales):
+            raise ValueError("either scales or sizes must be given")
+        scales = np.asarray(scales, np.float32).reshape(len(old))
+        return integers(scales * lengths), scales
+    scales = sizes.astype(np.float32).reshape(len(old)) / np.maximum(lengths, 1)
+    policies = {"stretch": None, "not_larger": np.min, "not_smaller": np.max}
+    pick = choose("keep_aspect_ratio_policy", policy, policies)
+    if pick is None:
+        return integers(sizes), scales
+    scales = np.full_like(scales, pick(scales))
+    return integers(scales * lengths + 0.5), scales
+
+
+def _crop_positions(old: int, new: int, start: float, end: float) -> np.ndarray:
+    fractions = np.arange(new) / (new - 1) if new > 1 else np.full(new, 0.5)
+    return (start + fractions * (end - start)) * (old - 1)
+
+
+def resize(
+    x: Tensor,
+    roi: Tensor = None,
+    scales: Tensor = None,
+    sizes: Tensor = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Tensor:
+    convention = coordinate_transformation_mode
+    cropping = convention == "tf_crop_and_resize"
+    filters = {
+        "nearest": None,
+        "linear": (kernels.triangle, 1),
+        "cubic": (kernels.cubic(cubic_coeff_a), 2),
+    }
+    smoothing = choose("mode", mode, filters)
+    axes = [axis_index(axis, x.ndim) for axis in axes or range(x.ndim)]
+    lengths, scales = _targets([x.shape[a] for a in axes], scales, sizes, keep_aspect_ratio_policy)
+    kernels.check_resized(x, dict(zip(axes, lengths)))
+    y, outside = x, False
+    # Shrinking first keeps every step no larger than the input or the result.
+    for k in np.argsort(scales, kind="stable"):
+        axis, old, new, scale = axes[k], x.shape[axes[k]], lengths[k], float(scales[k])
+        if cropping:
+            at = _crop_positions(old, new, float(roi[k]), float(roi[len(axes) + k]))
+            outside = outside | along((at < 0) | (at > old - 1), axis, x.ndim)
+        elif new == old and scale == 1:
+            continue
+        else:
+            at = kernels.positions(old, new, convention, None if "corners" in convention else scale)
+        if smoothing is None:
+            y = kernels.nearest(y, axis, at.astype(np.float32), nearest_mode)
+        else:
+            stretch = max(1 / scale, 1) if antialias and new else 1
+            y = kernels.interpolate(
+                y, axis, at, *smoothing, stretch=stretch, exclude_outside=bool(exclude_outside)
+            )
+    y = jnp.where(outside, extrapolation_value, y) if cropping else y
+    return y if y.dtype == x.dtype else cast(y if is_floating(x) else jnp.rint(y), x.dtype)
+
+
+def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+    """Also Resize at opset 10, which leaves the rounding open: this is ONNX Runtime's."""
+    options = {"coordinate_transformation_mode": "asymmetric", "mode": mode}
+    scales = np.asarray(scales, np.float32)
+    x = resize(x, scales=np.minimum(scales, 1), nearest_mode="ceil", **options)
+    return resize(x, scales=np.maximum(scales, 1), nearest_mode="floor", **options)
+
+
+OPS: Table = {
+    "Resize": {10: Op(upsample, static=(1,)), 11: Op(resize, static=(1, 2, 3))},
+    "Upsample": {7: Op(upsample, static=(1,))},
+}

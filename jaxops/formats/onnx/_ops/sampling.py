@@ -1,0 +1,193 @@
+"""Ops that read an image at computed positions, and choose among boxes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.formats.onnx._ops._table import Table, choose
+from jaxops.formats.onnx._ops._windows import Ints, Window
+from jaxops.formats.onnx._ops.convolution import window_shape
+from jaxops.graph._ir import Op
+from jaxops.graph._kernels import boxes
+from jaxops.graph._kernels.layers import along, widen
+from jaxops.graph._kernels.shapes import integer, sizes
+from jaxops.graph._values import Tensor, namespace, require
+
+Taps = list[tuple[Tensor, Tensor]]  # along one axis: whole positions, each with its weight
+
+
+def _nearest(at: Tensor) -> Taps:
+    return [(jnp.rint(at), jnp.ones_like(at))]
+
+
+def _linear(at: Tensor) -> Taps:
+    low = jnp.floor(at)
+    return [(low, 1 - (at - low)), (low + 1, at - low)]
+
+
+def _cubic(at: Tensor, a: float = -0.75) -> Taps:
+    low = jnp.floor(at)
+    t = at - low
+    near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
+    far = [a * (d - 1) * (d - 2) ** 2 for d in (1 + t, 2 - t)]
+    return [(low - 1, far[0]), (low, near[0]), (low + 1, near[1]), (low + 2, far[1])]
+
+
+def _weighted(image: Tensor, taps: Sequence[Taps]) -> Iterator[Tensor]:
+    """The terms of an interpolation in `image[channel, *position]`, which is zero outside."""
+    for corner in itertools.product(*taps):
+        index = tuple(at.astype(np.int32) for at, _ in corner)
+        values = image.at[:, *index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        yield values * math.prod(weight for _, weight in corner)
+
+
+def _reflect(at: Tensor, size: int, aligned: bool) -> Tensor:
+    low, span = (0, size - 1) if aligned else (-0.5, size)
+    return low + span - jnp.abs((at - low) % (2 * span) - span) if span else jnp.zeros_like(at)
+
+
+def grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    modes = {"nearest": _nearest, "linear": _linear, "cubic": _cubic}
+    around = choose("mode", mode.removeprefix("bi"), modes)  # opset 16 says "bilinear"
+    paddings = {
+        "zeros": lambda at, size: at,
+        "border": lambda at, size: jnp.clip(at, 0, size - 1),
+        "reflection": partial(_reflect, aligned=bool(align_corners)),
+    }
+    fold = choose("padding_mode", padding_mode, paddings)
+    if grid.ndim != x.ndim or grid.shape[-1] != x.ndim - 2:
+        raise ValueError(f"a grid of shape {grid.shape} does not fit an input of shape {x.shape}")
+
+    def sample(image: Tensor, points: Tensor) -> Tensor:
+        taps = []
+        for axis, size in enumerate(image.shape[1:]):
+            fraction = (points[..., -1 - axis] + 1) / 2
+            at = fraction * (size - 1) if align_corners else fraction * size - 0.5
+            at = fold(at, size) if around is _nearest else at
+            taps.append([(jnp.rint(fold(tap, size)), weight) for tap, weight in around(at)])
+        return sum(_weighted(image, taps))
+
+    return jax.vmap(sample)(jnp.asarray(x), widen(grid)).astype(x.dtype)
+
+
+def deform_conv(
+    x: Tensor,
+    weight: Tensor,
+    offset: Tensor,
+    bias: Tensor = None,
+    mask: Tensor = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    batch, _, *extent = x.shape
+    window = Window.over(extent, window_shape(weight, kernel_shape), strides, dilations, pads)
+    regular = window.coordinates(extent)
+    rank, taps, places = regular.shape
+    offset = offset.reshape(batch * offset_group, taps, rank, places).swapaxes(1, 2)
+    images = jnp.reshape(x, (batch * offset_group, -1, *extent))
+    columns = jax.vmap(lambda image, at: sum(_weighted(image, [_linear(axis) for axis in at])))(
+        images, widen(offset) + regular.astype(np.float32)
+    )
+    if mask is not None:
+        columns *= mask.reshape(batch * offset_group, 1, taps, places)
+    y = weight.reshape(group, len(weight) // group, -1) @ columns.reshape(batch, group, -1, places)
+    y = y.reshape(batch, len(weight), *window.counts(extent)).astype(x.dtype)
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Tensor:
+    conventions = {"half_pixel": True, "output_half_pixel": False}
+    half = choose("coordinate_transformation_mode", coordinate_transformation_mode, conventions)
+    averaging = choose("mode", mode, {"avg": True, "max": False})
+    bins = np.asarray(sizes([output_height, output_width]), np.int32)
+    corners = widen(jnp.asarray(rois)) * spatial_scale - 0.5 * half
+    starts, extents = corners[:, 1::-1], corners[:, :1:-1] - corners[:, 1::-1]  # as (y, x)
+    steps = (extents if half else jnp.maximum(extents, 1)) / bins
+    if sampling_ratio > 0:
+        counts = np.full((len(rois), 2), sampling_ratio)
+    else:
+        counts = np.ceil(require(steps, "the regions, as sampling_ratio is 0")).astype(int)
+    most = counts.max(axis=0, initial=1)
+    namespace(x, shape=[len(rois) + 1, x.shape[1], *bins, *most])  # checks the limit
+
+    def pool(index: Tensor, start: Tensor, step: Tensor, count: Tensor) -> Tensor:
+        taps, used = [], True
+        for axis, size in enumerate(x.shape[2:]):  # samples are [bin y, y, bin x, x]
+            sample = np.arange(most[axis])
+            at = np.arange(bins[axis])[:, None] + (sample + 0.5) / jnp.maximum(count[axis], 1)
+            at = along(start[axis] + at * step[axis], 2 * axis + 1, 4)
+            near = (at >= -1) & (at <= size)
+            taps.append([(i, w * near) for i, w in _linear(jnp.clip(at, 0, size - 1))])
+            used = used & along(sample < count[axis], 2 * axis + 1, 4)
+        terms = jnp.stack(list(_weighted(jnp.asarray(x)[index], taps)))
+        if averaging:
+            return terms.sum((0, 3, 5), where=used) / jnp.maximum(count.prod(), 1)
+        return jnp.where(used.any(), terms.max((0, 3, 5), where=used, initial=-jnp.inf), 0)
+
+    return jax.vmap(pool)(batch_indices, starts, steps, counts).astype(x.dtype)
+
+
+def non_max_suppression(
+    corners: Tensor,
+    scores: Tensor,
+    limit: Tensor = 0,
+    iou_threshold: Tensor = None,
+    score_threshold: Tensor = None,
+    *,
+    center_point_box: int = 0,
+) -> Tensor:
+    if center_point_box:
+        centres, radii = corners[..., :2], corners[..., 2:] / 2
+        corners = jnp.concatenate([centres - radii, centres + radii], -1)
+    overlap = 0.0 if iou_threshold is None else iou_threshold.reshape(())
+    least = -np.inf if score_threshold is None else score_threshold.reshape(())
+    limit = 0 if limit is None else integer(limit)
+
+    def suppress(corners: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
+        overlaps = boxes.intersection_over_union(corners)
+        return boxes.non_max_suppression(overlaps, scores, limit, overlap, least)
+
+    chosen, _, counts = jax.vmap(jax.vmap(suppress, (None, 0)))(corners, scores)
+    chosen, counts = require(chosen, "the scores"), require(counts)
+    rows = np.argwhere(np.arange(chosen.shape[-1]) < counts[..., None])
+    rows[:, 2] = chosen[tuple(rows.T)]
+    return rows
+
+
+OPS: Table = {
+    "DeformConv": Op(deform_conv),
+    "GridSample": Op(grid_sample),
+    "NonMaxSuppression": Op(non_max_suppression, static=(2,)),
+    "RoiAlign": {
+        10: Op(partial(roi_align, coordinate_transformation_mode="output_half_pixel")),
+        16: Op(roi_align),
+    },
+}

@@ -1,0 +1,149 @@
+"""Ops that make, join, cut or rearrange tensors."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxops.formats.onnx._ops._table import Table, choose
+from jaxops.formats.onnx._tensors import element_dtype
+from jaxops.graph._ir import Op, Role
+from jaxops.graph._kernels import shapes
+from jaxops.graph._kernels.elementwise import cast, select
+from jaxops.graph._kernels.layers import widen
+from jaxops.graph._kernels.shapes import axis_index, integers
+from jaxops.graph._values import Tensor, canonical, is_floating, namespace, narrow
+
+_DEPTH_MAJOR = {"DCR": False, "CRD": True}
+_PAD_MODES = {mode: mode for mode in ("constant", "reflect", "edge", "wrap")}
+
+
+def constant_of_shape(shape: Tensor, *, value: np.ndarray | None = None) -> Tensor:
+    fill = np.zeros((), np.float32) if value is None else narrow(value.reshape(()))
+    return shapes.broadcast_to(fill, shape)
+
+
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return shapes.broadcast_to(x, np.broadcast_shapes(x.shape, shapes.sizes(shape)))
+
+
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    rows, columns = x.shape
+    element = x.dtype if dtype is None else canonical(element_dtype(dtype))
+    return namespace(shape=x.shape).eye(rows, columns, k, element)
+
+
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    if not -x.ndim <= axis <= x.ndim:
+        raise ValueError(f"axis {axis} is out of range for a tensor of shape {x.shape}")
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def pad(
+    x: Tensor, pads: Tensor, value: Tensor = None, axes: Tensor = None, *, mode: str = "constant"
+) -> Tensor:
+    axes = range(x.ndim) if axes is None else [axis_index(axis, x.ndim) for axis in axes]
+    pairs = np.zeros((x.ndim, 2), np.int64)
+    pairs[list(axes)] = np.reshape(pads, (2, len(axes))).T
+    value = np.asarray(value) if isinstance(value, float) else value
+    return shapes.pad(x, pairs, choose("mode", mode, _PAD_MODES), value)
+
+
+def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    if not is_floating(start) or start.dtype.itemsize >= 4:
+        return shapes.arange(start, limit, delta)
+    bounds = (cast(widen(bound), element_dtype(stash_type)) for bound in (start, limit, delta))
+    return shapes.arange(*bounds).astype(start.dtype)
+
+
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    sizes = integers(shape)
+    if not allowzero:
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    return shapes.reshape(x, sizes)
+
+
+def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return np.asarray(x.shape[start:end], np.int64)
+
+
+def slice_axes(
+    x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor = None, steps: Tensor = None
+) -> Tensor:
+    starts, ends = integers(starts), integers(ends)
+    axes = range(len(starts)) if axes is None else integers(axes)
+    steps = [1] * len(starts) if steps is None else integers(steps)
+    index = [slice(None)] * x.ndim
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        # Backwards from before the first element, Python takes nothing and ONNX takes that one.
+        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(index)]
+
+
+def split(
+    x: Tensor,
+    split: Tensor = (),
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    output_count: int,
+) -> tuple[Tensor, ...]:
+    if len(split):
+        return shapes.split(x, integers(split), axis)
+    if num_outputs is None:
+        return shapes.split(x, output_count, axis)
+    if num_outputs != output_count:
+        raise ValueError(f"num_outputs is {num_outputs}, but there are {output_count} outputs")
+    size = -(-x.shape[axis] // num_outputs)
+    ends = np.minimum(np.arange(num_outputs + 1) * size, x.shape[axis])
+    return shapes.split(x, np.diff(ends), axis)
+
+
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    depth_major = choose("mode", mode, _DEPTH_MAJOR)
+    return shapes.depth_to_space(x, blocksize, channels_first=True, depth_major=depth_major)
+
+
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    y = shapes.space_to_depth(x, blocksize, channels_first=True)
+    if not choose("mode", mode, _DEPTH_MAJOR):
+        return y
+    return y.reshape(len(y), blocksize**2, x.shape[1], *y.shape[2:]).swapaxes(1, 2).reshape(y.shape)
+
+
+def trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
+    rows, columns = x.shape[-2:]
+    xp = namespace(shape=(rows, columns))
+    diagonal = xp.arange(columns, dtype=np.int32) - xp.arange(rows, dtype=np.int32)[:, None]
+    k = 0 if k is None else k.reshape(())
+    return select(diagonal >= k if upper else diagonal <= k, x, np.zeros((), x.dtype))
+
+
+def _squeeze(x: Tensor, axes: Sequence[int] = ()) -> Tensor:
+    return shapes.squeeze(x, integers(axes) or None)
+
+
+OPS: Table = {
+    "Concat": {
+        1: Op(lambda *parts, axis=1: shapes.concatenate(parts, axis)),
+        4: Op(lambda *parts, axis: shapes.concatenate(parts, axis)),
+    },
+    "ConstantOfShape": Op(constant_of_shape, static=(0,)),
+    "DepthToSpace": Op(depth_to_space),
+    "Expand": Op(expand, static=(1,)),
+    "EyeLike": Op(eye_like, role=Role.SHAPE),
+    "Flatten": Op(flatten),
+    "Pad": {2: Op(pad, static=(1, 3))},
+    "Range": Op(arange, static=(0, 1, 2)),
+    "Reshape": Op(reshape, static=(1,)),
+    "Shape": Op(shape, role=Role.SHAPE),
+    "Size": Op(lambda x: np.asarray(x.size, np.int64), role=Role.SHAPE),
+    "Slice": Op(slice_axes, static=(1, 2, 3, 4), role=Role.SELECT),
+    "SpaceToDepth": Op(space_to_depth),
+    "Split": Op(split, static=(1,)),
+    "Squeeze": Op(_squeeze, static=(1,)),
+    "Tile": {6: Op(shapes.tile, static=(1,))},
+    "Transpose": Op(lambda x, *, perm=None: shapes.transpose(x, perm)),
+    "Trilu": Op(trilu),
+    "Unsqueeze": Op(shapes.expand_dims, static=(1,)),
+}

@@ -1,0 +1,74 @@
+"""Fourier transforms. A complex number is a last axis of size 2."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.formats.onnx._ops._table import Table
+from jaxops.formats.onnx._tensors import element_dtype
+from jaxops.graph._ir import Op
+from jaxops.graph._kernels.indexing import gather
+from jaxops.graph._kernels.layers import widen
+from jaxops.graph._kernels.shapes import axis_index, integer, sizes
+from jaxops.graph._values import Tensor, namespace
+
+
+def dft(
+    x: Tensor, length: Tensor = None, axis: Tensor = -2, *, inverse: int = 0, onesided: int = 0
+) -> Tensor:
+    axis = axis_index(axis, x.ndim)
+    if length is not None:
+        (length,) = sizes(length)
+        namespace(x, shape=[*x.shape[:axis], length, *x.shape[axis + 1 :]])  # checks the limit
+    wide = widen(x)
+    signal = wide[..., 0] if x.shape[-1] == 1 else lax.complex(wide[..., 0], wide[..., 1])
+    if inverse and onesided:
+        return jnp.fft.irfft(signal, length, axis)[..., None].astype(x.dtype)
+    transform = jnp.fft.ifft if inverse else jnp.fft.rfft if onesided else jnp.fft.fft
+    y = transform(signal, length, axis)
+    return jnp.stack([y.real, y.imag], -1).astype(x.dtype)
+
+
+def stft(
+    x: Tensor, step: Tensor, window: Tensor = None, length: Tensor = None, *, onesided: int = 1
+) -> Tensor:
+    x = x[..., None] if x.ndim == 2 else x  # as PyTorch exports a real signal
+    length = (
+        integer(length) if length is not None else x.shape[1] if window is None else len(window)
+    )
+    starts = np.arange(0, x.shape[1] - length + 1, integer(step), np.int32)
+    xp = namespace(shape=sizes([max(len(starts), 1), length]))
+    frames = gather(x, starts[:, None] + xp.arange(length, dtype=np.int32), 1)
+    return dft(frames if window is None else frames * window[:, None], onesided=onesided)
+
+
+def mel_weight_matrix(
+    bands: Tensor,
+    length: Tensor,
+    rate: Tensor,
+    low: Tensor,
+    high: Tensor,
+    *,
+    output_datatype: int = 1,
+) -> Tensor:
+    """Triangles whose corners are whole bins, spaced evenly on the mel scale."""
+    bins, bands = sizes([integer(length) // 2 + 1, integer(bands)])
+    namespace(shape=[bins, bands + 2])  # checks the limit
+    mels = np.linspace(*np.log1p([low.item() / 700, high.item() / 700]), bands + 2, endpoint=False)
+    corners = (integer(length) + 1) * 700 * np.expm1(mels) // integer(rate)
+    left, peak, right, at = corners[:-2], corners[1:-1], corners[2:], np.arange(bins)[:, None]
+    rising, falling = (
+        (at - left) / np.maximum(peak - left, 1),
+        (right - at) / np.maximum(right - peak, 1),
+    )
+    weights = np.where(at == peak, 1, np.maximum(np.minimum(rising, falling), 0))
+    return weights.astype(element_dtype(output_datatype))
+
+
+OPS: Table = {
+    "DFT": {17: Op(partial(dft, axis=1), static=(1,)), 20: Op(dft, static=(1, 2))},
+    "MelWeightMatrix": Op(mel_weight_matrix, static=(0, 1, 2, 3, 4)),
+    "STFT": Op(stft, static=(1, 3)),
+}

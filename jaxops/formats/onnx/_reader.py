@@ -1,0 +1,70 @@
+"""Reads an ONNX file."""
+
+from collections.abc import Collection, Iterable
+from functools import partial
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from jaxops.formats.onnx import _control
+from jaxops.formats.onnx._builder import Builder, Scope, opsets_of
+from jaxops.formats.onnx._lookup import find_op, ops_with_bodies
+from jaxops.formats.onnx._ops import TABLES
+from jaxops.formats.onnx._tensors import TensorStore, declared_spec
+from jaxops.formats.onnx._writer import write
+from jaxops.graph._errors import ModelError
+from jaxops.graph._ir import INPUT, Node, Ref
+from jaxops.graph._limits import Limits
+from jaxops.graph._source import Source, unconsumed
+
+
+def supported_ops() -> Iterable[str]:
+    """An op outside ONNX's default domain is named with its domain."""
+    rows = [(domain, op_type) for domain, table in TABLES.items() for op_type in table]
+    names = (f"{domain}.{op_type}".lstrip(".") for domain, op_type in (*rows, *ops_with_bodies()))
+    return sorted({"Constant", *_control.OP_TYPES, *names})
+
+
+def read(
+    path: Path, *, signature: str | None, overridden: Collection[str], limits: Limits
+) -> Source:
+    if signature is not None:
+        raise ModelError("`signature=` is for SavedModels; an ONNX model has only one graph.")
+    model = _parse(path)
+    graph = model.graph
+    store = TensorStore(path, limits)
+    builder = Builder(model, store, partial(find_op, store), overridden, limits)
+    scope = Scope(opsets_of(model))
+    builder.initialize(graph, scope)
+    inputs: dict[Ref, str] = {}
+    for value in graph.input:
+        if value.name not in scope.tensors:  # else it has an initializer, and so is a weight
+            scope.tensors[value.name] = ref = Ref(builder.claim(str(value.name)))
+            inputs[ref] = str(value.name)
+    nodes = builder.convert(graph.node, scope)
+    nodes = [*(Node(ref.node, "Input", INPUT) for ref in inputs), *builder.stored_nodes(), *nodes]
+
+    names = {str(name): ref for name, ref in scope.tensors.items() if ref}
+    outputs = [str(value.name) for value in graph.output]
+    if not outputs:
+        last = {node.name for node in unconsumed(nodes)}
+        outputs = [name for name, ref in names.items() if ref.node in last]
+    declared = (*graph.value_info, *graph.output, *graph.input)
+    specs = {names[v.name]: declared_spec(v.type) for v in declared if v.name in names}
+    save = partial(write, model, store, builder.holders)
+    return Source("ONNX", nodes, names, inputs, outputs, save, specs)
+
+
+def _parse(path: Path) -> ModelProto:
+    try:
+        model = ModelProto.FromString(path.read_bytes())
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            cause = "its graphs are nested deeper than protobuf can read, which is about 32 levels"
+        else:
+            cause = "it is damaged or cut short"
+        raise ModelError(f"Cannot read {str(path)!r} as an ONNX model: {cause}.") from error
+    if not model.HasField("graph"):
+        raise ModelError(f"Cannot read {str(path)!r} as an ONNX model: it holds no graph.")
+    return model
