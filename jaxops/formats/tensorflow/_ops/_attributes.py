@@ -8,6 +8,7 @@ import numpy as np
 T = TypeVar("T")
 
 FLOAT32, INT32, INT64 = np.dtype("float32"), np.dtype("int32"), np.dtype("int64")
+COMPLEX64 = np.dtype("complex64")
 
 Integers = tuple[int, ...]
 PartialShape = tuple[int | None, ...] | None

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.scipy import special
 
-from jaxops.formats.tensorflow._ops._attributes import FLOAT32, INT64
+from jaxops.formats.tensorflow._ops._attributes import COMPLEX64, FLOAT32, INT64
 from jaxops.graph._ir import Op, Role
 from jaxops.graph._kernels import elementwise, reductions
 from jaxops.graph._kernels.elementwise import binary, cast, divide, select, unary
@@ -94,6 +94,10 @@ def _select_rows(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return select(along(condition, 0, x.ndim) if condition.ndim == 1 else condition, x, y)
 
 
+def _complex(real: Tensor, imaginary: Tensor, *, Tout: np.dtype = COMPLEX64) -> Tensor:
+    return cast(lax.complex(*jnp.broadcast_arrays(real, imaginary)), Tout)
+
+
 def _complex_part(function: Callable[..., Tensor]) -> Op:
     return Op(lambda x, *, Tout=FLOAT32: cast(function(x), Tout))
 
@@ -156,7 +160,7 @@ OPS = {
     "Xdivy": Op(lambda x, y: jnp.where(x == 0, 0, x / jnp.where(x == 0, 1, y))),
     # Complex numbers
     "Angle": _complex_part(jnp.angle),
-    "Complex": Op(lambda real, imaginary: lax.complex(*jnp.broadcast_arrays(real, imaginary))),
+    "Complex": Op(_complex),
     "ComplexAbs": _complex_part(jnp.abs),
     "Imag": _complex_part(jnp.imag),
     "Real": _complex_part(jnp.real),

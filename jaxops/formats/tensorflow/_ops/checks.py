@@ -54,19 +54,14 @@ def _device_index(*, device_names: tuple[str, ...]) -> np.ndarray:
 
 
 OPS = {
-    **dict.fromkeys(
-        ("DeepCopy", "GuaranteeConst", "Identity", "IdentityN", "RefIdentity", "Snapshot"), IDENTITY
-    ),
+    **dict.fromkeys(("DeepCopy", "GuaranteeConst", "Snapshot"), IDENTITY),
     "Assert": Op(_assert, role=Role.CHECK),
     "CheckNumerics": Op(_check_numerics, role=Role.CHECK),
     "CheckNumericsV2": Op(_check_numerics, role=Role.CHECK),
-    "ControlTrigger": Op(lambda: ()),
     "DeviceIndex": Op(_device_index),
     "EnsureShape": Op(_ensure_shape),
-    "NoOp": Op(lambda: ()),
     # TensorFlow marks where it lacks a derivative. JAX does not lack it.
     "PreventGradient": Op(lambda x, *, message="": x),
     "Print": Op(_print),
     "StopGradient": Op(lambda x: x if is_static(x) else lax.stop_gradient(x)),
-    "ToBool": Op(lambda x: x != 0 if x.ndim == 0 else np.asarray(x.size > 0)),
 }

@@ -52,6 +52,12 @@ def _integers(key: jax.Array, shape: Tensor, _: np.dtype, low: Tensor, high: Ten
     return jax.random.randint(key, shape, low, high, low.dtype)
 
 
+def _uniform_integers(
+    shape: Tensor, low: Tensor, high: Tensor, *, draw_key: DrawKey, Tout: np.dtype
+) -> Tensor:
+    return _integers(draw_key(), _checked(shape, Tout), Tout, low, high)
+
+
 def _all_integers(key: jax.Array, shape: Tensor, dtype: np.dtype) -> Tensor:
     return jax.random.bits(key, shape, np.dtype(f"uint{8 * dtype.itemsize}")).view(dtype)
 
@@ -119,7 +125,7 @@ OPS = {
     "RandomShuffle": Op(_shuffle, role=Role.RANDOM),
     "RandomStandardNormal": _distribution(jax.random.normal),
     "RandomUniform": _distribution(jax.random.uniform),
-    "RandomUniformInt": _distribution(_integers),
+    "RandomUniformInt": Op(_uniform_integers, static=(0,), role=Role.RANDOM),
     "TruncatedNormal": _distribution(_truncated),
     # Stateless ops take one seed, or in later versions a key, a counter and an algorithm.
     **{f"Stateless{name}": _distribution(sample, 1) for name, sample in _SAMPLERS.items()},

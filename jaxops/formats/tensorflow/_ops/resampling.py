@@ -11,6 +11,7 @@ from jax import lax
 from jaxops.formats.tensorflow._ops._attributes import FLOAT32, INT32, choose
 from jaxops.graph._ir import Op
 from jaxops.graph._kernels import indexing, resize
+from jaxops.graph._kernels.elementwise import cast
 from jaxops.graph._kernels.layers import widen
 from jaxops.graph._kernels.shapes import integers
 from jaxops.graph._values import Tensor, namespace
@@ -187,6 +188,7 @@ def _project(
     size: Tensor,
     fill: Tensor = 0.0,
     *,
+    dtype: np.dtype,
     interpolation: str,
     fill_mode: str = "CONSTANT",
 ) -> Tensor:
@@ -210,7 +212,7 @@ def _project(
         return jnp.where(depth[..., None] == 0, fill, pixels)
 
     transforms = jnp.broadcast_to(transforms, (len(images), 8))
-    return jax.vmap(warp)(images, transforms).astype(images.dtype)
+    return cast(jax.vmap(warp)(images, transforms), dtype)
 
 
 OPS = {

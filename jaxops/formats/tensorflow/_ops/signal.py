@@ -5,16 +5,27 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.formats.tensorflow._ops._attributes import COMPLEX64, FLOAT32
 from jaxops.graph._ir import Op
 from jaxops.graph._kernels import indexing, shapes
+from jaxops.graph._kernels.elementwise import cast
 from jaxops.graph._values import Tensor, namespace
 
 
-def _transform(name: str, rank: int, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+def _transform(
+    name: str,
+    rank: int,
+    x: Tensor,
+    lengths: Tensor | None = None,
+    *,
+    Treal: np.dtype = FLOAT32,
+    Tcomplex: np.dtype = COMPLEX64,
+) -> Tensor:
     """A transform of the last `rank` axes, which are first cut or padded to fit `lengths`."""
     lengths = x.shape[-rank:] if lengths is None else shapes.sizes(lengths)
     namespace(x, shape=(*x.shape[:-rank], *lengths))
-    return getattr(jnp.fft, name)(x, lengths, range(-rank, 0))
+    result = getattr(jnp.fft, name)(x, lengths, range(-rank, 0))
+    return cast(result, Treal if name == "irfftn" else Tcomplex)
 
 
 def _spectrogram(
