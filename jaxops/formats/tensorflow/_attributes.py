@@ -28,11 +28,12 @@ _VALUE_FIELDS = {
     "bool": ("bool_val", np.bool_),
 }
 
-# Attributes that restate the types or the number of the inputs, or only tune TensorFlow's kernels.
-# The exceptions, in the look-ahead, change a result.
+# Attributes that restate the types or the number of the inputs, tune TensorFlow's kernels, or seed
+# what `key` seeds instead. The exceptions, in the look-ahead, change a result.
 _REDUNDANT = re.compile(
-    r"(?!Truncate$|Tout$|Targmax$|Tcomplex$|Treal$)T\w*|[NSU]|Index|SrcT|index_type|shape_dtype"
-    r"|use_cudnn_on_gpu|use_locking|grad_[abxy]|parallel_iterations|swap_memory"
+    r"(?!Truncate$|Tout$|Targmax$|Tcomplex$|Treal$)T\w*|[NRSU]|Index|SrcT|Rtype|index_type"
+    r"|shape_d?type|num_(args|host_args|side_inputs)|use_cudnn_on_gpu|use_locking|grad_[abxy]"
+    r"|parallel_iterations|validate_indices|sparse_gradient|seed2?"
 )
 
 

@@ -207,7 +207,7 @@ LIST_OPS = {
 
 # They restate what the list knows, or only turn a valid program's misuse into an error.
 REDUNDANT_ATTRIBUTES = frozenset(
-    {"dtype", "element_dtype", "shape_type", "tensor_array_name", "clear_after_read"}
+    {"dtype", "element_dtype", "tensor_array_name", "clear_after_read"}
     | {"identical_element_shapes", "resize_if_index_out_of_bounds"}
 )
 _UPDATES = ("SetItem", "PushBack", "PopBack", "Resize", "ScatterIntoExistingList")

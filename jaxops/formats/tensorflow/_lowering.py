@@ -46,7 +46,7 @@ ALL_OPS: dict[str, Op] = {
 }
 _REDUNDANT_ATTRIBUTES = {
     **dict.fromkeys(_lists.ARRAY_OPS | _lists.LIST_OPS, _lists.REDUNDANT_ATTRIBUTES),
-    **dict.fromkeys(_variables.VARIABLE_OPS, _variables.REDUNDANT_ATTRIBUTES),
+    **dict.fromkeys(_variables.VARIABLE_OPS, frozenset({"dtype"})),
 }
 
 

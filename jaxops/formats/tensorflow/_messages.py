@@ -13,17 +13,17 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 Message = Any  # the classes are made at run time, so a type checker cannot know their fields
 
-# In the order of their codes. `None` marks a type that JAX has no arrays of.
+# In the order of their codes. Quantised types are their integers, and `None` is not supported.
 DATA_TYPES: dict[str, Any] = {
     "INVALID": None, "FLOAT": np.float32, "DOUBLE": np.float64, "INT32": np.int32,
     "UINT8": np.uint8, "INT16": np.int16, "INT8": np.int8, "STRING": np.object_,
-    "COMPLEX64": np.complex64, "INT64": np.int64, "BOOL": np.bool_, "QINT8": None, "QUINT8": None,
-    "QINT32": None, "BFLOAT16": jnp.bfloat16, "QINT16": None, "QUINT16": None,
-    "UINT16": np.uint16, "COMPLEX128": np.complex128, "HALF": np.float16, "RESOURCE": None,
-    "VARIANT": None, "UINT32": np.uint32, "UINT64": np.uint64, "FLOAT8_E5M2": jnp.float8_e5m2,
-    "FLOAT8_E4M3FN": jnp.float8_e4m3fn, "FLOAT8_E4M3FNUZ": None, "FLOAT8_E4M3B11FNUZ": None,
-    "FLOAT8_E5M2FNUZ": None, "INT4": None, "UINT4": None, "INT2": None, "UINT2": None,
-    "FLOAT4_E2M1FN": None,
+    "COMPLEX64": np.complex64, "INT64": np.int64, "BOOL": np.bool_, "QINT8": np.int8,
+    "QUINT8": np.uint8, "QINT32": np.int32, "BFLOAT16": jnp.bfloat16, "QINT16": np.int16,
+    "QUINT16": np.uint16, "UINT16": np.uint16, "COMPLEX128": np.complex128, "HALF": np.float16,
+    "RESOURCE": None, "VARIANT": None, "UINT32": np.uint32, "UINT64": np.uint64,
+    "FLOAT8_E5M2": jnp.float8_e5m2, "FLOAT8_E4M3FN": jnp.float8_e4m3fn, "FLOAT8_E4M3FNUZ": None,
+    "FLOAT8_E4M3B11FNUZ": None, "FLOAT8_E5M2FNUZ": None, "INT4": None, "UINT4": None, "INT2": None,
+    "UINT2": None, "FLOAT4_E2M1FN": None,
 }  # fmt: skip
 REFERENCE_OFFSET = 100  # added to a type's code, it gives that of a reference variable
 

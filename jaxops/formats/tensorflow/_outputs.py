@@ -18,7 +18,7 @@ _OPS_BY_OUTPUTS = {
     "r u c h": "GRUBlockCell",
     "output output_h output_c reserve_space host_reserved": "CudnnRNN CudnnRNNV2 CudnnRNNV3",
     f"y {_STATISTICS}": "FusedBatchNorm FusedBatchNormV2",
-    f"y {_STATISTICS} reserve_space_3": "FusedBatchNormV3",
+    f"y {_STATISTICS} reserve_space_3": "FusedBatchNormV3 _FusedBatchNormEx",
     "output argmax": "MaxPoolWithArgmax",
     "output row_pooling_sequence col_pooling_sequence": "FractionalAvgPool FractionalMaxPool",
     "loss backprop": "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",

@@ -1,19 +1,17 @@
 """Reading and assigning variables. A variable's handle is the stored tensor itself."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.tensorflow._ops import OPS
+from jaxops.formats.tensorflow._ops.indexing import scatter_into
 from jaxops.graph._ir import Op, Role
+from jaxops.graph._kernels import indexing
 from jaxops.graph._values import Tensor
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
-
-# They restate the variable's type, or ask for checks that JAX cannot make.
-REDUNDANT_ATTRIBUTES = frozenset({"dtype", "validate_indices"})
 
 
 def _assign(old: Tensor, new: Tensor, *, validate_shape: bool = False) -> Tensor:
@@ -22,23 +20,8 @@ def _assign(old: Tensor, new: Tensor, *, validate_shape: bool = False) -> Tensor
     return new
 
 
-def _scatter(method: str) -> Callable[..., Tensor]:
-    def scatter(old: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-        return getattr(jnp.asarray(old).at[indices], method)(updates)
-
-    return scatter
-
-
-def _scatter_nd(method: str) -> Callable[..., Tensor]:
-    def scatter(
-        old: Tensor, indices: Tensor, updates: Tensor, *, bad_indices_policy: str = ""
-    ) -> Tensor:
-        if bad_indices_policy not in ("", "DEFAULT", "ERROR", "IGNORE"):
-            raise ValueError(f"unknown bad_indices_policy {bad_indices_policy!r}")
-        places = jnp.asarray(old).at[tuple(jnp.moveaxis(indices, -1, 0))]
-        return getattr(places, method)(updates, wrap_negative_indices=False)
-
-    return scatter
+def _scatter_rows(combine: str, old: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    return indexing.scatter(old, [rows], updates, combine)
 
 
 def _gather(variable: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
@@ -51,8 +34,8 @@ _ROW_SCATTERS = _SCATTERS | {"Mul": "multiply", "Div": "divide"}
 _WHOLE = {"": _assign, "Add": lambda old, step: old + step, "Sub": lambda old, step: old - step}
 _REFERENCE_ASSIGNMENTS = {
     **{f"Assign{name}": function for name, function in _WHOLE.items()},
-    **{f"Scatter{name}": _scatter(method) for name, method in _ROW_SCATTERS.items()},
-    **{f"ScatterNd{name}": _scatter_nd(method) for name, method in _SCATTERS.items()},
+    **{f"Scatter{name}": partial(_scatter_rows, method) for name, method in _ROW_SCATTERS.items()},
+    **{f"ScatterNd{name}": partial(scatter_into, method) for name, method in _SCATTERS.items()},
 }
 ASSIGNMENTS = {
     op_type: Op(function, role=Role.ASSIGN)
