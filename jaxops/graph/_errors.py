@@ -5,7 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 
 class ModelError(ValueError):
-    """A model file is damaged, or does not have the names or shapes asked of it."""
+    """A model file is damaged, or does not have the names or shapes asked of it.
+
+    Attributes:
+        node: The node that failed, if the error came while the model ran.
+    """
+
+    node: str | None = None
 
 
 class UnsupportedOpError(ModelError):

@@ -1,12 +1,12 @@
 """The graph that every reader produces.
 
-Node names are unique across the whole model, and subgraphs are scoped lexically: a node in a loop
-or a branch refers to an outer tensor by its `Ref`, as any other node would.
+A name stands for one node across the whole model, and subgraphs are scoped lexically: a node in a
+loop or a branch refers to an outer tensor by its `Ref`, as any other node would.
 """
 
 import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -164,6 +164,7 @@ class Graph:
     def awaits(self) -> tuple[str, ...]:
         """The nodes of enclosing graphs that this one needs."""
         needed = [*(name for node in self.nodes for name in node.needs), *self.after]
+        needed += [ref.node for ref in self.results]
         return tuple(dict.fromkeys(name for name in needed if name not in self.names))
 
 
@@ -174,6 +175,34 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
         for node in pending.pop():
             yield node
             pending.extend(graph.nodes for graph in node.graphs)
+
+
+def origin(ref: Ref, index: Mapping[str, Node]) -> Ref:
+    """The tensor that `ref` is a copy of, through any identities among the nodes in `index`."""
+    while (node := index.get(ref.node)) and node.role is Role.IDENTITY:
+        source = node.inputs[ref.output] if ref.output < len(node.inputs) else None
+        if source is None:
+            break
+        ref = source
+    return ref
+
+
+def rewire(graph: Graph, target: Callable[[Ref], Ref]) -> Graph:
+    """The graph with every tensor that it reads, at any depth, replaced by its `target`."""
+    nodes = []
+    for node in graph.nodes:
+        inputs = tuple(ref and target(ref) for ref in node.inputs)
+        if inputs != node.inputs or node.graphs:
+            node = replace(
+                node, inputs=inputs, graphs=tuple(rewire(g, target) for g in node.graphs)
+            )
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes), results=tuple(map(target, graph.results)))
+
+
+def contains(node: Node, *roles: Role) -> bool:
+    """Whether the node, or one in its subgraphs, has one of `roles`."""
+    return any(inner.role in roles for inner in walk([node]))
 
 
 IDENTITY = Op(role=Role.IDENTITY)

@@ -69,7 +69,7 @@ class TensorList:
         if like is None or self.items:
             like = self.element_type()
         if like is None:
-            raise ValueError("the list is read before anything tells the shape of its elements")
+            raise DynamicShapeError("the list is read before any write tells its elements' shape")
         if len({item.shape for item in self.items.values()}) > 1:
             raise DynamicShapeError("the list's elements differ in shape")
         shape = (max(capacity, self.size), *like.shape)
@@ -191,6 +191,15 @@ def _as_run(positions: np.ndarray) -> slice | None:
 def all_static(value: Any) -> bool:
     """Whether a tensor, or everything in a list, is static."""
     return is_static(value) or all(map(is_static, jax.tree.leaves(value)))
+
+
+def describe(value: Any) -> str:
+    """All that two values must share to be the same result of a compiled loop or branch."""
+    arrays = ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(value))
+    if isinstance(value, TensorList):
+        size = value.size if isinstance(value.size, int) else "traced length"
+        return f"a{' growable' * value.growable} list of {size} holding ({arrays})"
+    return arrays or "nothing"
 
 
 # A loop turns these into a scan's inputs and outputs, so readers rewire their own list ops to them.

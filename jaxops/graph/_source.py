@@ -1,6 +1,6 @@
 """What a format's reader hands to the compiler."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +21,7 @@ class Source:
         inputs: The name that `Model.inputs` shows for each node whose role is `INPUT`.
         outputs: The file's declared results, or else `unconsumed(nodes)`; keys of `names`.
         specs: The shapes and dtypes that the file declares.
+        sequences: The inputs that take a list of arrays. Their specs are the elements'.
         write: Saves the model at a path, with the given stored tensors replaced. They arrive in
             the file's shapes and dtypes. It must leave an existing file alone if it fails.
     """
@@ -32,6 +33,7 @@ class Source:
     outputs: Sequence[str]
     write: Callable[[Path, Mapping[str, np.ndarray]], None]
     specs: Mapping[Ref, TensorSpec] = field(default_factory=dict)
+    sequences: Collection[Ref] = ()
 
 
 def unconsumed(nodes: Sequence[Node]) -> list[Node]:

@@ -17,9 +17,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops.graph._errors import DynamicShapeError
+from jaxops.graph._ir import Ref
 from jaxops.graph._limits import Limits, check_bytes
 
 Tensor = Any  # a NumPy or JAX array; the two libraries' annotations do not mix
+Scope = dict[Ref, Any]  # the tensors and lists computed so far
 
 # Larger tensors are data, not sizes, and would bloat the compiled program as constants.
 STATIC_LIMIT = 16_384
@@ -33,6 +35,11 @@ def is_static(value: Any) -> bool:
 
 def is_floating(value: Tensor) -> bool:
     return jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def is_numeric(value: Tensor) -> bool:
+    """Whether JAX can hold the value, which it cannot if that is text."""
+    return value.dtype.kind not in "OSUT"
 
 
 def known(value: Tensor) -> np.ndarray | None:

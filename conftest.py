@@ -1,0 +1,44 @@
+"""Options and fixtures for the tests and the docstring examples."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Every example compiles, so a few fixed ones keep the suite quick and repeatable.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mutations", type=int, default=150, help="mutated files for each fuzz test")
+
+
+@pytest.fixture
+def mutation_count(request):
+    return request.config.getoption("--mutations")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _docstring_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Thousands of live executables would exhaust the process's memory mappings."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,1 @@
+"""Convolution and pooling. `jaxops.conv` is their public face."""

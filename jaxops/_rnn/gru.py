@@ -1,0 +1,161 @@
+"""Gated recurrent units."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxops._arrays import add_bias
+from jaxops._checks import Check
+from jaxops._rnn.sequence import (
+    SEQUENCE_OPTIONS,
+    Activation,
+    Cell,
+    Multiply,
+    read_matrices,
+    read_state,
+    read_step,
+    read_steps,
+)
+from jaxops._rnn.weights import GRUWeights
+
+_CELL_OPTIONS = ("reset_after", "gate_activation", "candidate_activation")
+
+
+class GRUGates(NamedTuple):
+    """All that one GRU step computes, in ND4J's and TensorFlow's order."""
+
+    reset: jax.Array
+    update: jax.Array
+    candidate: jax.Array
+    hidden: jax.Array
+
+
+def _layer(
+    check: Check,
+    row: Any,
+    weights: GRUWeights,
+    state: ArrayLike | None,
+    reset_after: bool,
+    gate: Activation = jax.nn.sigmoid,
+    squash: Activation = jnp.tanh,
+) -> tuple[Cell, jax.Array]:
+    projection, recurrent, bias = read_matrices(check, weights, GRUWeights, row.shape[-1], 3)
+    units = len(recurrent)
+    inner_bias = check.optional(
+        "weights.recurrent_bias", weights.recurrent_bias, "3 * units,", 3 * units
+    )
+
+    def step(multiply: Multiply, inner_bias: Any, hidden: jax.Array, projected: jax.Array) -> Any:
+        if reset_after:
+            recurred = add_bias(multiply(0, hidden), inner_bias)
+        else:
+            projected, recurred = add_bias(projected, inner_bias), multiply(0, hidden)
+        reset, update = jnp.split(
+            gate(projected[..., : 2 * units] + recurred[..., : 2 * units]), 2, axis=-1
+        )
+        memory = reset * recurred[..., 2 * units :] if reset_after else multiply(1, reset * hidden)
+        candidate = squash(projected[..., 2 * units :] + memory)
+        hidden = update * hidden + (1 - update) * candidate
+        return hidden, GRUGates(reset, update, candidate, hidden)
+
+    matrices = (recurrent,) if reset_after else tuple(jnp.split(recurrent, [2 * units], axis=1))
+    return Cell(step, projection, bias, matrices, inner_bias), read_state(
+        check, "state", state, row, units
+    )
+
+
+@partial(jax.jit, static_argnames=(*SEQUENCE_OPTIONS, *_CELL_OPTIONS))
+def gru(
+    x: ArrayLike,
+    weights: GRUWeights,
+    state: ArrayLike | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    reset_after: bool = True,
+    gate_activation: Activation = jax.nn.sigmoid,
+    candidate_activation: Activation = jnp.tanh,
+    checkpoint: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Runs a GRU over a batch of sequences. The other arguments are those of `lstm`.
+
+    Args:
+        state: The initial hidden state, `(batch, units)`; zeros by default.
+        reset_after: Whether the reset gate scales the recurrent product, as in PyTorch, Flax and
+            Keras, or the state before that product, as in TensorFlow 1 and `gru_block_cell`.
+
+    Returns:
+        Every step's hidden state, laid out like `x`, and the last one.
+
+    Example:
+        >>> weights = GRUWeights.create(jax.random.key(0), inputs=3, units=8)
+        >>> [result.shape for result in gru(jnp.ones((2, 5, 3)), weights)]
+        [(2, 5, 8), (2, 8)]
+    """
+    check = Check("gru")
+    steps = read_steps(check, x, lengths, resets, time_major)
+    cell, state = _layer(
+        check, steps.row, weights, state, reset_after, gate_activation, candidate_activation
+    )
+    gates, state = steps.run(cell, state, reverse, checkpoint, precision)
+    return gates.hidden, state
+
+
+@partial(jax.jit, static_argnames=(*_CELL_OPTIONS, "precision"))
+def gru_cell(
+    x: ArrayLike,
+    weights: GRUWeights,
+    state: ArrayLike | None = None,
+    *,
+    reset_after: bool = True,
+    gate_activation: Activation = jax.nn.sigmoid,
+    candidate_activation: Activation = jnp.tanh,
+    precision: lax.PrecisionLike = None,
+) -> jax.Array:
+    """One step of `gru` on `x` of shape `(batch, inputs)`, giving the next hidden state."""
+    check = Check("gru_cell")
+    x = read_step(check, x)
+    cell, state = _layer(
+        check, x, weights, state, reset_after, gate_activation, candidate_activation
+    )
+    return cell.run_once(x, state, precision)[0]
+
+
+@partial(jax.jit, static_argnames="precision")
+def gru_block_cell(
+    x: ArrayLike,
+    h: ArrayLike,
+    gate_kernel: ArrayLike,
+    candidate_kernel: ArrayLike,
+    gate_bias: ArrayLike,
+    candidate_bias: ArrayLike,
+    *,
+    precision: lax.PrecisionLike = None,
+) -> GRUGates:
+    """One GRU step with packed weights and all four outputs: ND4J's gruCell, TensorFlow's GRUBlockCell.
+
+    Args:
+        x: `(batch, inputs)`.
+        h: The last hidden state, `(batch, units)`.
+        gate_kernel: `(inputs + units, 2 * units)`, in blocks: reset, update.
+        candidate_kernel: `(inputs + units, units)`.
+        gate_bias: `(2 * units,)`.
+        candidate_bias: `(units,)`.
+    """
+    check = Check("gru_block_cell")
+    x = read_step(check, x)
+    h = check.shaped("h", h, "batch, units", *x.shape[:-1], None)
+    units = h.shape[-1]
+    check.shaped(
+        "candidate_kernel", candidate_kernel, "inputs + units, units", x.shape[-1] + units, units
+    )
+    weights = GRUWeights.from_packed(gate_kernel, candidate_kernel, gate_bias, candidate_bias)
+    cell, h = _layer(check, x, weights, h, reset_after=False)
+    return cell.run_once(x, h, precision)[1]

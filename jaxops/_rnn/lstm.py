@@ -1,0 +1,268 @@
+"""Long short-term memory."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxops._checks import Check
+from jaxops._rnn.sequence import (
+    SEQUENCE_OPTIONS,
+    Activation,
+    Cell,
+    Multiply,
+    read_matrices,
+    read_state,
+    read_step,
+    read_steps,
+)
+from jaxops._rnn.weights import LSTMWeights
+
+_CELL_OPTIONS = ("cell_clip", "gate_activation", "cell_activation", "output_activation", "coupled")
+
+
+class LSTMState(NamedTuple):
+    """What an LSTM carries from step to step. Each member is `(batch, units)`."""
+
+    cell: jax.Array
+    hidden: jax.Array
+
+
+class LSTMGates(NamedTuple):
+    """All that one LSTM step computes, in ND4J's and TensorFlow's order."""
+
+    input_gate: jax.Array
+    cell: jax.Array
+    forget_gate: jax.Array
+    output_gate: jax.Array
+    candidate: jax.Array
+    cell_tanh: jax.Array
+    hidden: jax.Array
+
+
+def _gates(
+    blocks: Any,
+    cell: jax.Array,
+    peephole: jax.Array | None,
+    cell_clip: float,
+    gate: Activation = jax.nn.sigmoid,
+    squash_input: Activation = jnp.tanh,
+    squash_output: Activation = jnp.tanh,
+    coupled: bool = False,
+) -> LSTMGates:
+    """The step, from the pre-activations of the input, forget, candidate and output blocks."""
+
+    def peep(block: jax.Array, row: int, cell: jax.Array) -> jax.Array:
+        return gate(
+            block
+            if peephole is None
+            else block + lax.broadcast_to_rank(peephole[row], cell.ndim) * cell
+        )
+
+    input_gate = peep(blocks[0], 0, cell)
+    forget_gate = 1 - input_gate if coupled else peep(blocks[1], 1, cell)
+    candidate = squash_input(blocks[2])
+    cell = forget_gate * cell + input_gate * candidate
+    if cell_clip > 0:
+        cell = jnp.clip(cell, -cell_clip, cell_clip)
+    output_gate, squashed = peep(blocks[3], 2, cell), squash_output(cell)
+    return LSTMGates(
+        input_gate, cell, forget_gate, output_gate, candidate, squashed, output_gate * squashed
+    )
+
+
+def _layer(
+    check: Check, row: Any, weights: LSTMWeights, state: Any, cell_clip: float, *options: Any
+) -> tuple[Cell, LSTMState]:
+    projection, recurrent, bias = read_matrices(check, weights, LSTMWeights, row.shape[-1], 4)
+    units = len(recurrent)
+    peephole = check.optional("weights.peephole", weights.peephole, "3, units", 3, units)
+    if cell_clip < 0:
+        check.fail("cell_clip", "positive, or 0 for no clipping", cell_clip)
+    if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 2):
+        check.fail("state", "an LSTMState(cell, hidden)", type(state).__name__)
+    cell, hidden = state or (None, None)
+
+    def step(multiply: Multiply, peephole: Any, state: LSTMState, projected: jax.Array) -> Any:
+        blocks = jnp.split(projected + multiply(0, state.hidden), 4, axis=-1)
+        gates = _gates(blocks, state.cell, peephole, cell_clip, *options)
+        return LSTMState(gates.cell, gates.hidden), gates.hidden
+
+    state = LSTMState(
+        read_state(check, "state.cell", cell, row, units),
+        read_state(check, "state.hidden", hidden, row, units),
+    )
+    return Cell(step, projection, bias, (recurrent,), peephole), state
+
+
+@partial(jax.jit, static_argnames=(*SEQUENCE_OPTIONS, *_CELL_OPTIONS))
+def lstm(
+    x: ArrayLike,
+    weights: LSTMWeights,
+    state: LSTMState | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    cell_clip: float = 0.0,
+    gate_activation: Activation = jax.nn.sigmoid,
+    cell_activation: Activation = jnp.tanh,
+    output_activation: Activation = jnp.tanh,
+    coupled: bool = False,
+    checkpoint: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> tuple[jax.Array, LSTMState]:
+    """Runs an LSTM over a batch of sequences.
+
+    Args:
+        x: `(batch, time, inputs)`, or `(time, batch, inputs)` if `time_major`.
+        weights: See `LSTMWeights` for making or converting them.
+        state: The initial state; zeros by default.
+        lengths: `(batch,)`. Past its length a row gives zeros and keeps its state, and nothing in
+            its padding, NaN included, reaches a result or a gradient.
+        resets: Booleans, shaped like `x` without its last axis. A true step starts from zero state.
+        reverse: Whether to read each row from its last real step back to its first. The outputs
+            stay at their inputs' positions.
+        time_major: Whether time is the first axis of `x`, `resets` and the outputs.
+        cell_clip: If positive, the cell is limited to this magnitude.
+        gate_activation: For the input, forget and output gates.
+        cell_activation: For the candidate.
+        output_activation: For the cell, on its way to the output.
+        coupled: Whether the forget gate is one minus the input gate.
+        checkpoint: Makes the gradient's memory grow as the square root of the number of steps, at
+            the cost of one more forward pass.
+        precision: `"highest"` keeps full float32 on GPUs that default to TF32.
+
+    Returns:
+        Every step's hidden state, laid out like `x`, and the last state.
+
+    Example:
+        >>> weights = LSTMWeights.create(jax.random.key(0), inputs=3, units=8)
+        >>> outputs, state = lstm(jnp.ones((2, 5, 3)), weights, lengths=jnp.array([5, 2]))
+        >>> outputs.shape, bool(jnp.all(outputs[1, 1] == state.hidden[1]))
+        ((2, 5, 8), True)
+    """
+    check = Check("lstm")
+    steps = read_steps(check, x, lengths, resets, time_major)
+    options = gate_activation, cell_activation, output_activation, coupled
+    cell, state = _layer(check, steps.row, weights, state, cell_clip, *options)
+    return steps.run(cell, state, reverse, checkpoint, precision)
+
+
+@partial(jax.jit, static_argnames=(*_CELL_OPTIONS, "precision"))
+def lstm_cell(
+    x: ArrayLike,
+    weights: LSTMWeights,
+    state: LSTMState | None = None,
+    *,
+    cell_clip: float = 0.0,
+    gate_activation: Activation = jax.nn.sigmoid,
+    cell_activation: Activation = jnp.tanh,
+    output_activation: Activation = jnp.tanh,
+    coupled: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> LSTMState:
+    """One step of `lstm`, for decoders, on `x` of shape `(batch, inputs)`.
+
+    Example:
+        >>> weights = LSTMWeights.create(jax.random.key(0), inputs=3, units=8)
+        >>> lstm_cell(jnp.ones((2, 3)), weights).hidden.shape
+        (2, 8)
+    """
+    check = Check("lstm_cell")
+    x = read_step(check, x)
+    options = gate_activation, cell_activation, output_activation, coupled
+    cell, state = _layer(check, x, weights, state, cell_clip, *options)
+    return cell.run_once(x, state, precision)[0]
+
+
+def _block_layer(
+    check: Check,
+    row: Any,
+    c: ArrayLike,
+    h: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike,
+    peephole: ArrayLike | None,
+    forget_bias: float,
+    cell_clip: float,
+) -> tuple[Cell, LSTMState]:
+    c = check.shaped("c", c, "batch, units", *row.shape[:-1], None)
+    inputs, units = row.shape[-1], c.shape[-1]
+    state = LSTMState(c, read_state(check, "h", h, row, units))
+    kernel = check.shaped("kernel", kernel, "inputs + units, 4 * units", inputs + units, 4 * units)
+    bias = check.optional("bias", bias, "4 * units,", 4 * units)
+    peephole = check.optional("peephole", peephole, "3, units", 3, units)
+
+    def step(multiply: Multiply, extras: Any, state: LSTMState, projected: jax.Array) -> Any:
+        i, g, f, o = jnp.split(projected + multiply(0, state.hidden), 4, axis=-1)
+        gates = _gates((i, f + extras[1], g, o), state.cell, extras[0], cell_clip)
+        return LSTMState(gates.cell, gates.hidden), gates
+
+    extras = peephole, jnp.asarray(forget_bias, kernel.dtype)
+    return Cell(step, kernel[:inputs], bias, (kernel[inputs:],), extras), state
+
+
+@partial(jax.jit, static_argnames=("cell_clip", "precision"))
+def lstm_block_cell(
+    x: ArrayLike,
+    c: ArrayLike,
+    h: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike,
+    peephole: ArrayLike | None = None,
+    *,
+    forget_bias: float = 0.0,
+    cell_clip: float = 0.0,
+    precision: lax.PrecisionLike = None,
+) -> LSTMGates:
+    """One LSTM step with packed weights and all seven outputs: ND4J's and TensorFlow's LSTMBlockCell.
+
+    Args:
+        x: `(batch, inputs)`.
+        c: The last cell, `(batch, units)`.
+        h: The last output, `(batch, units)`.
+        kernel: `(inputs + units, 4 * units)`, in blocks: input, candidate, forget, output.
+        bias: `(4 * units,)`, in the same blocks.
+        peephole: `(3, units)`, for the input, forget and output gates.
+        forget_bias: Added to the forget gate's pre-activation. TensorFlow's default is 1.
+        cell_clip: If positive, the cell is limited to this magnitude. TensorFlow's default is 3.
+        precision: `"highest"` keeps full float32 on GPUs that default to TF32.
+
+    Example:
+        >>> zeros = jnp.zeros((1, 2))
+        >>> gates = lstm_block_cell(zeros, zeros + 1, zeros, jnp.zeros((4, 8)), jnp.zeros(8))
+        >>> gates.forget_gate.tolist(), gates.cell.tolist()
+        ([[0.5, 0.5]], [[0.5, 0.5]])
+    """
+    check = Check("lstm_block_cell")
+    x = read_step(check, x)
+    cell, state = _block_layer(check, x, c, h, kernel, bias, peephole, forget_bias, cell_clip)
+    return cell.run_once(x, state, precision)[1]
+
+
+@partial(jax.jit, static_argnames=("cell_clip", "checkpoint", "precision"))
+def lstm_block(
+    x: ArrayLike,
+    c: ArrayLike,
+    h: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike,
+    peephole: ArrayLike | None = None,
+    *,
+    forget_bias: float = 0.0,
+    cell_clip: float = 0.0,
+    checkpoint: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> LSTMGates:
+    """`lstm_block_cell` over `x` of shape `(time, batch, inputs)`, with its outputs for every step."""
+    check = Check("lstm_block")
+    steps = read_steps(check, x, None, None, time_major=True)
+    cell, state = _block_layer(
+        check, steps.row, c, h, kernel, bias, peephole, forget_bias, cell_clip
+    )
+    return steps.run(cell, state, False, checkpoint, precision)[0]

@@ -1,0 +1,59 @@
+"""The geometry of a window that slides over an array's spatial axes."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Window(NamedTuple):
+    """Each member but the last has one entry for each spatial axis."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    channels_first: bool
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        """How far the window reaches, with its dilation."""
+        return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation))
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.channels_first else len(self.size) + 1
+
+    def spatial(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[2:] if self.channels_first else shape[1:-1]
+
+    def full(self, batch: object, spatial: tuple, channels: object) -> tuple:
+        """One entry for each axis of the array."""
+        return (batch, channels, *spatial) if self.channels_first else (batch, *spatial, channels)
+
+    def output_size(self, spatial: tuple[int, ...]) -> tuple[int, ...]:
+        axes = zip(spatial, self.padding, self.spans, self.strides)
+        return tuple(max((n + sum(pads) - span) // stride + 1, 0) for n, pads, span, stride in axes)
+
+    def pad(self, x: jax.Array, value: jax.typing.ArrayLike) -> jax.Array:
+        widths = tuple((before, after, 0) for before, after in self.padding)
+        return lax.pad(x, jnp.asarray(value, x.dtype), self.full((0, 0, 0), widths, (0, 0, 0)))
+
+    def taps(self, padded: jax.Array) -> Iterator[tuple[tuple[int, ...], jax.Array]]:
+        """Each position in the window, with what it sees of `padded` as the window slides."""
+        ends = [n - span + 1 for n, span in zip(self.spatial(padded.shape), self.spans)]
+        for tap in itertools.product(*map(range, self.size)):
+            starts = tuple(k * d for k, d in zip(tap, self.dilation))
+            stops = tuple(start + end for start, end in zip(starts, ends))
+            yield (
+                tap,
+                lax.slice(
+                    padded,
+                    self.full(0, starts, 0),
+                    self.full(padded.shape[0], stops, padded.shape[self.channel_axis]),
+                    self.full(1, self.strides, 1),
+                ),
+            )

@@ -1,0 +1,70 @@
+"""Tells a model's format from its content, and names the files that people mistake for models."""
+
+import errno
+import os
+import re
+import zipfile
+from pathlib import Path
+
+from jaxops.graph._errors import ModelError
+
+_KERAS_ADVICE = 'In Keras, write a SavedModel with `keras.models.load_model(path).export("folder")`, and load that.'
+_SAMEDIFF_ADVICE = "In ND4J, write a FlatBuffers file with `sd.asFlatFile(file)`, and load that."
+_IMPOSTORS = {
+    rb"\Z": "is empty. If it was being downloaded or copied, do that again.",
+    rb"version https://git-lfs": "is a Git LFS pointer, not the model. Fetch that with `git lfs pull`.",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": (
+        "is an HTML or XML page, probably an error from a download. Fetch the raw file instead."
+    ),
+    rb"\x89HDF": f"is an HDF5 file, as a Keras .h5 model is. {_KERAS_ADVICE}",
+    rb"SDNB": f"is in SameDiff's .sdnb format, which jaxops does not read. {_SAMEDIFF_ADVICE}",
+    rb"(?s).{4}TFL3": "is a TensorFlow Lite model. Load the SavedModel that it was made from.",
+    rb"(?s).{4}ORTM": "is in ONNX Runtime's .ort format. Load the ONNX model that it was made from.",
+    rb"(?s)\x1f\x8b\x08|.{257}ustar[\x00 ]": "is a gzip or tar archive. Unpack it first.",
+    rb'(?s).{4}\x00{4}\{"': "is a safetensors file, which holds weights but no graph. Export to ONNX.",
+    rb"\x93NUMPY": "is a NumPy array, not a model.",
+    rb"\x80[\x02-\x05]": "is a Python pickle, which jaxops never opens. Export the model to ONNX.",
+}
+_ZIP_MEMBERS = {
+    r"model\.weights\.": f"is a Keras .keras file. {_KERAS_ADVICE}",
+    r"\.sdnb$": f"is a SameDiff .sdz archive, which jaxops does not read. {_SAMEDIFF_ADVICE}",
+    r"data\.pkl$": "is a PyTorch file. Export the model with `torch.onnx.export`, and load that.",
+    r"coefficients\.bin$": "is a Deeplearning4j network archive, not a SameDiff graph.",
+}
+
+
+def detect(path: Path) -> str:
+    """The name of the format's package, which is also that of its extra."""
+    if path.is_dir() or Path(f"{path}.index").is_file():
+        return "tensorflow"
+    if not path.is_file():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    if re.search(r"\.(index|data-\d+-of-\d+)$", path.name) and path.with_suffix(".meta").is_file():
+        return "tensorflow"
+    with path.open("rb") as file:
+        head = file.read(512)
+    for pattern, complaint in _IMPOSTORS.items():
+        if re.match(pattern, head):
+            raise ModelError(f"{str(path)!r} {complaint}")
+    if head.startswith(b"PK\x03\x04"):
+        raise ModelError(f"{str(path)!r} {_describe_zip(path)}")
+    if _is_flatbuffer(head):
+        return "samediff"
+    # Both begin with a version, as field 1. A SavedModel's is 1, which no usable ONNX model has.
+    return "onnx" if head[0] == 0x08 and head[1:3] != b"\x01\x12" else "tensorflow"
+
+
+def _describe_zip(path: Path) -> str:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = "\n".join(archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return "is a damaged zip archive."
+    known = (text for pattern, text in _ZIP_MEMBERS.items() if re.search(pattern, members, re.M))
+    return next(known, "is a zip archive. Unpack it first.")
+
+
+def _is_flatbuffer(head: bytes) -> bool:
+    """A FlatBuffers file begins with the small, aligned offset of its root table."""
+    root = int.from_bytes(head[:4], "little")
+    return len(head) >= 4 and root % 4 == 0 and 4 <= root < 2**16

@@ -1,0 +1,77 @@
+"""Opens a model file of any format."""
+
+import importlib
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxops._checks import Check
+from jaxops.formats._detect import detect
+from jaxops.graph._limits import Limits
+from jaxops.graph._model import Model, build_model
+from jaxops.graph._source import Source
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    outputs: Iterable[str] | None = None,
+    inputs: Iterable[str] | None = None,
+    signature: str | None = None,
+    trainable: Iterable[str] | Callable[[str], bool] | None = None,
+    ops: Mapping[str, Callable[..., Any]] | None = None,
+    max_steps: int | None = None,
+    limits: Limits | None = None,
+) -> Model:
+    """Loads a TensorFlow, ONNX or SameDiff model as a pure JAX function.
+
+    Args:
+        path: A file, a SavedModel's folder or a checkpoint's prefix. The content tells the format.
+        outputs: The tensors to compute; only what they need is looked at. By default the file's
+            declared outputs, or else the tensors that nothing consumes.
+        inputs: Inner tensors at which to cut the graph. They become inputs.
+        signature: Which signature of a SavedModel to load.
+        trainable: The names that go in `params`, or a predicate on the name of each floating-point
+            weight and statistic. The weights left out go in `state`.
+        ops: Functions that add or replace op types. Each takes the node's inputs by position, and
+            by keyword those of its attributes that the function names.
+        max_steps: Stops at this many steps any loop that grows a list for a number of steps that
+            depends on values, and pads the list with zeros, so that a decoder can be jitted.
+        limits: Bounds on the depth, nodes and bytes that the file may ask for.
+
+    Raises:
+        ModelError: If the file is damaged or past a limit, or lacks a name that is asked for.
+        UnsupportedOpError: If the outputs need ops that jaxops lacks. It lists them all.
+    """
+    check, limits = Check("load"), limits or Limits()
+    if max_steps is not None:
+        max_steps = check.count("max_steps", max_steps, least=1)
+    for op_type, function in (ops or {}).items():
+        if not callable(function):
+            check.fail(f"ops[{op_type!r}]", "a function", type(function).__name__)
+    source = read_source(Path(path), signature, ops or (), limits)
+    return build_model(
+        source,
+        outputs=outputs,
+        inputs=inputs,
+        trainable=trainable,
+        ops=ops,
+        max_steps=max_steps,
+        limits=limits,
+    )
+
+
+def read_source(
+    path: Path, signature: str | None, overridden: Collection[str], limits: Limits
+) -> Source:
+    path = path.expanduser()
+    extra = detect(path)
+    try:
+        reader = importlib.import_module(f"jaxops.formats.{extra}._reader")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'Reading {str(path)!r} needs {error.name!r}: pip install "jaxops[{extra}]"',
+            name=error.name,
+        ) from error
+    return reader.read(path, signature=signature, overridden=overridden, limits=limits)

@@ -1,0 +1,292 @@
+"""A loaded model: a pure function with its weights."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.graph._compile import Overrides, Program, check_ops, compile_program
+from jaxops.graph._errors import DynamicShapeError, ModelError
+from jaxops.graph._evaluate import Evaluator
+from jaxops.graph._feeds import Feeds, match_stored
+from jaxops.graph._ir import Ref, TensorSpec
+from jaxops.graph._limits import Limits
+from jaxops.graph._lists import TensorList
+from jaxops.graph._names import Tensors
+from jaxops.graph._source import Source
+from jaxops.graph._values import STATIC_LIMIT, active_limits, canonical, is_numeric
+from jaxops.graph._weights import Trainable, Weights, changed_tensors, read_weights
+
+Arrays = dict[str, jax.Array]
+
+_SETTING_SIZE = 16  # an input no larger than this may be a flag, a shape or a list of scales
+_TRACE_ALL, _FIX_SETTINGS, _NO_JIT = range(3)  # what `__call__` tries, in turn
+
+
+class Model:
+    """A model file as a pure JAX function. `jaxops.load` makes one.
+
+    Attributes:
+        params: The weights, by the file's names.
+        state: Stored tensors that are not trained, such as running statistics.
+        inputs: The shape and dtype of each input that must be fed.
+        optional_inputs: The same, for inputs that have a default.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        program: Program,
+        weights: Weights,
+        max_steps: int | None,
+        limits: Limits,
+    ) -> None:
+        self.params: Arrays = dict(weights.params)
+        self.state: Arrays = dict(weights.state)
+        inputs = program.inputs.values()
+        self.inputs: dict[str, TensorSpec] = Tensors(
+            {i.name: i.spec for i in inputs if not i.optional}
+        )
+        self.optional_inputs: dict[str, TensorSpec] = Tensors(
+            {i.name: i.spec for i in inputs if i.optional}
+        )
+        self._source, self._program, self._weights = source, program, weights
+        self._max_steps, self._limits = max_steps, limits
+        self._feeds = Feeds(source, program.inputs)
+        self._compiled = jax.jit(self._run_with_settings, static_argnums=0)
+        self._strategies: dict[tuple[Any, ...], int] = {}
+
+    def __repr__(self) -> str:
+        return (
+            f"<jaxops.Model from {self._source.format}: {list(self.inputs)} -> "
+            f"{list(self._program.outputs)}, {sum(p.size for p in self.params.values()):,} weights>"
+        )
+
+    @cached_property
+    def outputs(self) -> dict[str, TensorSpec]:
+        """The shape and dtype of each output: the file's, or else found by tracing."""
+        specs = Tensors(self._program.outputs)
+        if all(spec.shape is not None and spec.dtype is not None for spec in specs.values()):
+            return specs
+        try:
+            # A size that differs between two traces follows from one that the inputs leave open.
+            small, large = self._output_shapes(64), self._output_shapes(96)
+        except ModelError:
+            return specs
+        for name, (shape, dtype) in specs.items():
+            a, b = small[name], large[name]
+            if isinstance(a, jax.ShapeDtypeStruct):
+                if shape is None and a.ndim == b.ndim:
+                    shape = tuple(m if m == n else None for m, n in zip(a.shape, b.shape))
+                specs[name] = TensorSpec(shape, a.dtype if dtype is None else dtype)
+        return specs
+
+    def _output_shapes(self, unknown_size: int) -> dict[str, Any]:
+        inputs = {}
+        for name, (shape, dtype) in self.inputs.items():
+            if shape is None or dtype is None or not is_numeric(np.empty(0, dtype)):
+                raise DynamicShapeError(f"Input {name!r} has no fixed rank and numeric dtype.")
+            sizes = tuple(unknown_size if n is None else n for n in shape)
+            inputs[name] = jax.ShapeDtypeStruct(sizes, canonical(dtype))
+        weights = self._weights
+        return jax.eval_shape(
+            lambda params, state, inputs: self.apply(
+                params, inputs, state=state, key=jax.random.key(0)
+            ),
+            weights.params,
+            weights.state,
+            inputs,
+        )
+
+    @overload
+    def apply(
+        self,
+        params: Mapping[str, Any],
+        inputs: Any = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        key: jax.Array | None = None,
+        return_state: Literal[False] = False,
+    ) -> Arrays: ...
+
+    @overload
+    def apply(
+        self,
+        params: Mapping[str, Any],
+        inputs: Any = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        key: jax.Array | None = None,
+        return_state: Literal[True],
+    ) -> tuple[Arrays, Arrays]: ...
+
+    def apply(
+        self,
+        params: Mapping[str, Any],
+        inputs: Any = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        key: jax.Array | None = None,
+        return_state: bool = False,
+    ) -> Arrays | tuple[Arrays, Arrays]:
+        """Computes the outputs. It is pure, so `jit`, `grad` and `vmap` apply to it.
+
+        Args:
+            params: A value for every key of `self.params`.
+            inputs: Arrays by name, or one array if the model has one input. An input that is not
+                traced may act as a flag, an axis or a size.
+            state: Values for keys of `self.state`; the file's by default. Passing it through
+                `jit` keeps it out of the compiled program.
+            key: A PRNG key, needed if a random op is reached.
+            return_state: Whether to return `(outputs, state)`, with the state as the graph's
+                assignments left it.
+
+        Raises:
+            DynamicShapeError: If a shape depends on a value that is being traced.
+        """
+        params = match_stored(params, self._weights.params, "params", complete=True)
+        state = match_stored(state or {}, self._weights.state, "state", complete=False)
+        outputs, state = self._run(
+            params, self._weights.state | state, self._feeds.match(inputs), key
+        )
+        return (outputs, state) if return_state else outputs
+
+    def __call__(self, inputs: Any = None, *, key: jax.Array | None = None) -> Arrays:
+        """Computes the outputs with the file's weights, compiled once for each set of shapes.
+
+        If a shape depends on a small integer input, that is compiled for each of its values. If one
+        depends on other values, the model runs op by op.
+        """
+        return self._call(self._weights.params, self._weights.state, inputs, key)
+
+    def _call(self, params: Arrays, state: Arrays, inputs: Any, key: jax.Array | None) -> Arrays:
+        feeds = self._feeds.match(inputs)
+        shapes = tuple((ref, getattr(value, "shape", None)) for ref, value in feeds.items())
+        strategy = self._strategies.get(shapes)
+        if strategy is None:
+            numeric = all(map(is_numeric, jax.tree.leaves(feeds)))
+            strategy = self._strategies[shapes] = _TRACE_ALL if numeric else _NO_JIT
+        while strategy != _NO_JIT:
+            settings = _settings(feeds) if strategy == _FIX_SETTINGS else ()
+            try:
+                if settings or strategy == _TRACE_ALL:
+                    return self._compiled(settings, params, state, feeds, key)
+            except DynamicShapeError:
+                pass
+            strategy = self._strategies[shapes] = strategy + 1
+        return self._run(params, state, feeds, key)[0]
+
+    def _run_with_settings(
+        self,
+        settings: tuple[Any, ...],
+        params: Arrays,
+        state: Arrays,
+        feeds: dict[Ref, Any],
+        key: Any,
+    ) -> Arrays:
+        fixed = {
+            ref: np.reshape(np.array(v, feeds[ref].dtype), feeds[ref].shape) for ref, v in settings
+        }
+        return self._run(params, state, feeds | fixed, key)[0]
+
+    def _run(
+        self, params: Arrays, state: Arrays, feeds: dict[Ref, Any], key: jax.Array | None
+    ) -> tuple[Arrays, Arrays]:
+        weights, program = self._weights, self._program
+        scope: dict[Ref, Any] = {weights.refs[n]: value for n, value in weights.constants.items()}
+        for name, value in params.items():
+            scope[weights.refs[name]] = jnp.asarray(value, weights.params[name].dtype)
+        for name, value in state.items():
+            value = value if isinstance(value, jax.Array) else np.asarray(value)
+            scope[weights.refs[name]] = _static_if_small(value.astype(weights.state[name].dtype))
+        scope |= jax.tree.map(_static_if_small, feeds)
+        token = active_limits.set(self._limits)
+        try:
+            with np.errstate(all="ignore"):
+                Evaluator(self._limits, self._max_steps, key).run(program.graph.nodes, scope)
+        finally:
+            active_limits.reset(token)
+        results = [_result(scope, ref) for ref in program.graph.results]
+        assigned = zip(program.assigned, results[len(program.outputs) :])
+        state = state | {name: value for name, value in assigned if name in state}
+        return dict(zip(program.outputs, results)), state
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        params: Mapping[str, Any],
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Writes the model in the format that it came in, holding these weights.
+
+        The file's dtypes are kept, and so is every bit of a weight that has not changed. If saving
+        fails, a file that was at `path` stays as it was.
+
+        Args:
+            path: Where to write. It may be the path that was loaded.
+            params: New values for keys of `self.params`.
+            state: New values for keys of `self.state`.
+        """
+        values = match_stored(params, self._weights.params, "params", complete=False)
+        values |= match_stored(state or {}, self._weights.state, "state", complete=False)
+        self._source.write(Path(path), changed_tensors(self._weights, values))
+
+
+def _static_if_small(value: Any) -> Any:
+    """An untraced value that could be a size or a flag as NumPy, and any other as JAX."""
+    if isinstance(value, jax.core.Tracer) or not is_numeric(value):
+        return value
+    small = value.size <= (STATIC_LIMIT if value.dtype.kind in "biu" else _SETTING_SIZE)
+    return np.asarray(value) if small else jnp.asarray(value)
+
+
+def _settings(feeds: Mapping[Ref, Any]) -> tuple[tuple[Ref, tuple[int, ...]], ...]:
+    """The values of the small integer inputs, in a form that `jit` can cache by."""
+    return tuple(
+        (ref, tuple(np.ravel(value).tolist()))
+        for ref, value in feeds.items()
+        if isinstance(value, (np.ndarray, jax.Array))
+        and not isinstance(value, jax.core.Tracer)
+        and value.dtype.kind in "biu"
+        and value.size <= _SETTING_SIZE
+    )
+
+
+def _result(scope: Mapping[Ref, Any], ref: Ref) -> Any:
+    if ref not in scope:
+        raise ModelError(f"Node {ref.node!r} has no output {ref.output}.")
+    value = scope[ref].elements() if isinstance(scope[ref], TensorList) else scope[ref]
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_numeric(leaf) else leaf, value)
+
+
+def build_model(
+    source: Source,
+    *,
+    outputs: Iterable[str] | None = None,
+    inputs: Iterable[str] | None = None,
+    trainable: Trainable = None,
+    ops: Overrides | None = None,
+    max_steps: int | None = None,
+    limits: Limits = Limits(),  # noqa: B008 (frozen)
+) -> Model:
+    """Compiles a source. The arguments are those of `jaxops.load`."""
+    program = compile_program(source, outputs, inputs, ops or {}, limits)
+    check_ops(program.graph)
+    weights = read_weights(program.graph, program.assigned, trainable, limits)
+    dtypes = weights.file_dtypes | {wanted.spec.dtype for wanted in program.inputs.values()}
+    if any(
+        dtype is not None and dtype.kind in "fc" and canonical(dtype) != dtype for dtype in dtypes
+    ):
+        warnings.warn(
+            "The model holds float64 tensors, and will run in float32 because JAX's 64-bit mode is "
+            "off. Set JAX_ENABLE_X64=1 to keep them.",
+            stacklevel=3,
+        )
+    return Model(source, program, weights, max_steps, limits)
