@@ -11,7 +11,7 @@ from jaxops.formats.onnx import _control
 from jaxops.formats.onnx._builder import Builder, Scope, opsets_of
 from jaxops.formats.onnx._lookup import find_op, ops_with_bodies
 from jaxops.formats.onnx._ops import TABLES
-from jaxops.formats.onnx._tensors import TensorStore, declared_spec
+from jaxops.formats.onnx._tensors import TensorStore, declared_spec, is_sequence
 from jaxops.formats.onnx._writer import write
 from jaxops.graph._errors import ModelError
 from jaxops.graph._ir import INPUT, Node, Ref
@@ -52,8 +52,9 @@ def read(
         outputs = [name for name, ref in names.items() if ref.node in last]
     declared = (*graph.value_info, *graph.output, *graph.input)
     specs = {names[v.name]: declared_spec(v.type) for v in declared if v.name in names}
+    sequences = {names[str(v.name)] for v in graph.input if is_sequence(v.type)}
     save = partial(write, model, store, builder.holders)
-    return Source("ONNX", nodes, names, inputs, outputs, save, specs)
+    return Source("ONNX", nodes, names, inputs, outputs, save, specs, sequences)
 
 
 def _parse(path: Path) -> ModelProto:

@@ -26,13 +26,19 @@ def element_dtype(code: int) -> np.dtype:
     return helper.tensor_dtype_to_np_dtype(code)
 
 
+def _present(value_type: onnx.TypeProto) -> onnx.TypeProto:
+    optional = value_type.HasField("optional_type")
+    return value_type.optional_type.elem_type if optional else value_type
+
+
+def is_sequence(value_type: onnx.TypeProto) -> bool:
+    return _present(value_type).HasField("sequence_type")
+
+
 def declared_spec(value_type: onnx.TypeProto) -> TensorSpec:
-    """What a file declares about a tensor. Exporters mark an unknown size by name or by -1."""
-    if value_type.HasField("optional_type"):
-        value_type = value_type.optional_type.elem_type
-    tensor = value_type.tensor_type
-    if is_sequence := value_type.HasField("sequence_type"):
-        tensor = value_type.sequence_type.elem_type.tensor_type
+    """Of a tensor, or of a sequence's elements. Exporters mark an unknown size by name or by -1."""
+    value_type = _present(value_type)
+    tensor = (value_type.sequence_type.elem_type if is_sequence(value_type) else value_type).tensor_type
     sizes = (
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
         for dim in tensor.shape.dim
@@ -41,7 +47,6 @@ def declared_spec(value_type: onnx.TypeProto) -> TensorSpec:
     return TensorSpec(
         tuple(sizes) if tensor.HasField("shape") else None,
         element_dtype(tensor.elem_type) if numeric else None,
-        is_sequence,
     )
 
 

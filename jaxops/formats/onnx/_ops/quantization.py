@@ -79,7 +79,9 @@ def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor =
 def conv_integer(
     x: Tensor, w: Tensor, x_zero: Tensor = None, w_zero: Tensor = None, **attrs: Any
 ) -> Tensor:
-    return convolve(_centre(x, x_zero, 1), _centre(w, w_zero, 0), **attrs).astype(np.int32)
+    # Exact while a sum stays under 2**24, and far faster than XLA's integer convolution.
+    x, w = _centre(x, x_zero, 1).astype(np.float32), _centre(w, w_zero, 0).astype(np.float32)
+    return jnp.rint(convolve(x, w, **attrs)).astype(np.int32)
 
 
 def qlinear_matmul(

@@ -1,0 +1,190 @@
+"""Ops against ONNX Runtime, above all where the node tests are silent: old opsets and corners."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxops
+from tests.onnx.models import assert_same, check, ints, normal, one_node, run_reference, save
+
+IMAGE = normal(2, 4, 5, 6)
+ROWS = normal(2, 3, 8)
+INT64 = np.iinfo(np.int64)
+BYTES = np.random.default_rng(0).integers(0, 256, (2, 4, 5, 6), np.uint8)
+few = settings(max_examples=12, deadline=None, derandomize=True)
+
+
+def case(op_type, *inputs, **options):
+    return pytest.param(op_type, inputs, options, id=f"{op_type}-{options.get('opset', '')}")
+
+
+def contrib(op_type, *inputs, **options):
+    return case(op_type, *inputs, domain="com.microsoft", **options)
+
+
+CASES = [
+    case("Add", IMAGE, normal(6), opset=7),
+    case("BatchNormalization", IMAGE, *normal(3, 4), np.ones(4, np.float32), opset=7, spatial=1),
+    case("Clip", IMAGE, opset=6, min=-0.5),
+    case("Clip", IMAGE, None, np.float32(0.5), opset=11),
+    case("Conv", IMAGE, normal(8, 1, 3, 2), normal(8), group=4, strides=[2, 1], dilations=[1, 2]),
+    case("Conv", ROWS, normal(4, 3, 4), auto_pad="SAME_LOWER", strides=[3]),
+    case("ConvTranspose", IMAGE, normal(4, 3, 3, 2), normal(6), group=2, strides=[2, 3]),
+    case("ConvTranspose", ROWS, normal(3, 2, 4), strides=[3], pads=[2, 1], output_padding=[2]),
+    case("ConvTranspose", ROWS, normal(3, 2, 5), strides=[2], auto_pad="SAME_LOWER"),
+    case("ConvTranspose", ROWS, normal(3, 2, 5), strides=[2], output_shape=[16]),
+    case("ConvInteger", BYTES, BYTES[:, :, :3, :3], np.uint8(7), np.uint8(128), pads=[1, 1, 1, 1]),
+    case("Div", ints(7, -7, 7, -7), ints(2, 2, -2, -2)),
+    case("Dropout", IMAGE, opset=7, ratio=0.3),
+    case("Dropout", IMAGE, np.float32(0.3), np.bool_(False), opset=13, seed=1),
+    case("GatherElements", ROWS, ints(-1, 0, 2, 1).reshape(1, 2, 2), axis=2),
+    case("GridSample", IMAGE, 2 * normal(2, 3, 3, 2), opset=16, padding_mode="reflection"),
+    case("GroupNormalization", IMAGE, normal(4), normal(4, seed=1), opset=21, num_groups=2),
+    case("Hardmax", IMAGE, opset=11, axis=2),
+    case("LayerNormalization", ROWS, normal(8), opset=14),
+    case("LogSoftmax", IMAGE, opset=9),
+    case("MaxPool", IMAGE, outputs=2, kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1),
+    case("MeanVarianceNormalization", IMAGE, opset=9),
+    case("Pad", IMAGE, opset=9, pads=[0, 0, 1, -1, 0, 1, 2, 0], value=1.5),
+    case("ReduceL2", IMAGE, opset=11, axes=[1, -1], keepdims=0),
+    case("ReduceSum", IMAGE, ints(), opset=13),
+    case("Reshape", IMAGE, ints(0, -1, 0), opset=7),
+    case("Resize", IMAGE, np.float32([1, 1, 0.6, 1.7]), opset=10),
+    case("Slice", IMAGE, opset=9, starts=[1, -3], ends=[INT64.max, -1], axes=[1, 3]),
+    case("Slice", IMAGE, ints(-1, -99), ints(INT64.min, INT64.min), ints(3, 1), ints(-2, -1)),
+    case("Softmax", IMAGE, opset=11, axis=2),
+    case("Split", IMAGE, opset=11, outputs=2, split=[1, 3], axis=1),
+    case("Squeeze", IMAGE[:1, :1], opset=11, axes=[1]),
+    case("TopK", ROWS, opset=9, outputs=2, k=3),
+    case("Unsqueeze", ROWS, opset=11, axes=[0, -1]),
+    case("Upsample", IMAGE, opset=7, scales=[1.0, 1.0, 2.0, 1.5], mode="linear"),
+    case("SimplifiedLayerNormalization", ROWS, normal(8), opset=14, epsilon=1e-3),
+    contrib("BiasGelu", ROWS, normal(8)),
+    contrib("FastGelu", ROWS, normal(8)),
+    contrib("FusedMatMul", ROWS, normal(5, 8), transB=1, alpha=0.5),
+    contrib("FusedMatMul", ROWS, normal(3, 2, 5), transBatchA=0, transA=1, transBatchB=1),
+    contrib("QuickGelu", ROWS),
+    contrib("SkipLayerNormalization", ROWS, normal(2, 3, 8, seed=1), *normal(3, 8)),
+    contrib("SkipSimplifiedLayerNormalization", ROWS, normal(2, 3, 8, seed=1), normal(8)),
+    contrib("DynamicQuantizeMatMul", IMAGE, BYTES[0, 0].T, np.float32(0.01), np.uint8(120)),
+    contrib(
+        "MatMulNBits",
+        normal(3, 32),
+        BYTES.ravel()[:64].reshape(4, 2, 8),
+        normal(4, 2),
+        BYTES.ravel()[:4].reshape(4, 1),
+        K=32,
+        N=4,
+        bits=4,
+        block_size=16,
+    ),
+]
+
+
+@pytest.mark.parametrize(("op_type", "inputs", "options"), CASES)
+def test_op(op_type, inputs, options, tmp_path):
+    check(one_node(op_type, *inputs, **options), tmp_path, {"x": inputs[0]})
+
+
+@few
+@given(st.sampled_from(["MaxPool", "AveragePool", "LpPool"]), st.randoms(use_true_random=False))
+def test_pools(tmp_path_factory, op_type, random):
+    kernel = [random.randint(1, 3) for _ in range(2)]
+    attrs = {
+        "kernel_shape": kernel,
+        "strides": [random.randint(1, 3) for _ in kernel],
+        "pads": [random.randrange(size) for size in kernel * 2],
+        "ceil_mode": random.randint(0, 1),
+    }
+    if op_type == "AveragePool":
+        attrs["count_include_pad"] = random.randint(0, 1)
+    proto = one_node(op_type, IMAGE, opset=19, **attrs)
+    check(proto, tmp_path_factory.mktemp("pool"), {"x": IMAGE})
+
+
+@few
+@given(
+    st.sampled_from(["nearest", "linear", "cubic"]),
+    st.sampled_from(["half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"]),
+    st.sampled_from(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
+    st.tuples(st.integers(2, 13), st.integers(2, 13)),
+)
+def test_resize(tmp_path_factory, mode, convention, rounding, size):
+    attrs = {"mode": mode, "coordinate_transformation_mode": convention, "nearest_mode": rounding}
+    proto = one_node("Resize", IMAGE, None, None, ints(2, 4, *size), **attrs)
+    check(proto, tmp_path_factory.mktemp("resize"), {"x": IMAGE})
+
+
+def recurrent_inputs(op_type, directions):
+    gates = 3 * {"LSTM": 4, "GRU": 3, "RNN": 1}[op_type]
+    shapes = [(gates, 4), (gates, 3), (2 * gates,), (2, 3)]
+    w, r, b, h = (0.5 * normal(directions, *shape, seed=k) for k, shape in enumerate(shapes))
+    extras = (normal(directions, 2, 3), normal(directions, 9)) if op_type == "LSTM" else ()
+    return normal(5, 2, 4), w, r, b, np.int32([5, 2]), h, *extras
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attrs"),
+    [
+        ("LSTM", {"direction": "bidirectional"}),
+        ("LSTM", {"direction": "reverse", "clip": 0.4}),
+        ("LSTM", {"input_forget": 1}),
+        (
+            "LSTM",
+            {
+                "activations": ["HardSigmoid", "Softsign", "ScaledTanh"],
+                "activation_alpha": [0.3, 0.9],
+                "activation_beta": [0.4, 1.2],
+            },
+        ),
+        ("GRU", {"direction": "bidirectional", "linear_before_reset": 1}),
+        ("GRU", {"clip": 0.5, "activations": ["Sigmoid", "LeakyRelu"], "activation_alpha": [0.2]}),
+        ("RNN", {"direction": "bidirectional", "activations": ["Relu", "Tanh"], "clip": 1.5}),
+    ],
+)
+def test_recurrent(op_type, attrs, tmp_path):
+    inputs = recurrent_inputs(op_type, 1 + (attrs.get("direction") == "bidirectional"))
+    outputs = 3 if op_type == "LSTM" else 2
+    proto = one_node(op_type, *inputs, outputs=outputs, hidden_size=3, **attrs)
+    check(proto, tmp_path, {"x": inputs[0]})
+
+
+def test_batch_first_layout_is_the_transposed_layer(tmp_path):
+    x, w, r, b, lengths, h, c, p = recurrent_inputs("LSTM", 2)
+    attrs = {"outputs": 3, "hidden_size": 3, "direction": "bidirectional"}
+    plain = save(one_node("LSTM", x, w, r, b, lengths, h, c, p, **attrs), tmp_path, "plain.onnx")
+    y, h_last, c_last = run_reference(plain, {"x": x}).values()
+    x, h, c, h_last, c_last = (array.swapaxes(0, 1) for array in (x, h, c, h_last, c_last))
+    proto = one_node("LSTM", x, w, r, b, lengths, h, c, p, layout=1, **attrs)
+    expected = {"y0": y.transpose(2, 0, 1, 3), "y1": h_last, "y2": c_last}
+    assert_same(jaxops.load(save(proto, tmp_path))(x), expected)
+
+
+@pytest.mark.parametrize(
+    "op_type", ["Elu", "Selu", "Celu", "Softplus", "Mish", "Gelu", "ReduceL2", "LpNormalization"]
+)
+def test_gradients_are_finite_at_zero_and_far_from_it(op_type, tmp_path):
+    x = np.float32([[0, 0], [200, -200]])
+    attrs = {"keepdims": 0} if op_type == "ReduceL2" else {}
+    model = jaxops.load(save(one_node(op_type, x, opset=20, **attrs), tmp_path))
+    gradient = jax.jit(jax.grad(lambda x: model.apply({}, x)["y0"].sum()))
+    assert np.isfinite(gradient(x)).all()
+    assert np.isfinite(gradient(0 * x)).all()
+
+
+def test_random_ops_follow_the_key(tmp_path):
+    x = np.ones(4000, np.float32)
+    noise = jaxops.load(save(one_node("RandomNormalLike", x, mean=2.0, scale=3.0), tmp_path))
+    with pytest.raises(jaxops.ModelError, match="key"):
+        noise(x)
+    first, again, other = (noise(x, key=jax.random.key(seed))["y0"] for seed in (0, 0, 1))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    np.testing.assert_allclose([first.mean(), first.std()], [2, 3], atol=0.2)
+
+    proto = one_node("Dropout", x, np.float32(0.25), np.bool_(True), outputs=2)
+    y, kept = jaxops.load(save(proto, tmp_path))(x, key=jax.random.key(0)).values()
+    np.testing.assert_allclose(y, kept / 0.75, rtol=1e-6)
+    assert abs(kept.mean() - 0.75) < 0.03

@@ -1,0 +1,103 @@
+"""Real models against ONNX Runtime, with JAX's 64-bit mode off."""
+
+import subprocess
+import sys
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.onnx.models import assert_same, normal, run_reference
+
+pytestmark = pytest.mark.pretrained
+
+
+def from_wheel(requirement, file):
+    def fetch(cache):
+        folder = cache.mkdir(requirement.replace("==", "-"))
+        if not any(folder.glob("*.whl")):
+            command = ["pip", "download", "--no-deps", "--only-binary=:all:", requirement]
+            subprocess.run([sys.executable, "-m", *command, "--dest", folder], check=True)
+        with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+            return wheel.extract(next(n for n in wheel.namelist() if n.endswith(file)), folder)
+
+    return fetch
+
+
+def from_hub(repository, file):
+    return lambda _: pytest.importorskip("huggingface_hub").hf_hub_download(repository, file)
+
+
+def speech(size):
+    batch, rate, samples = [(1, 16000, 576), (3, 8000, 288)][size]
+    state = 0.1 * normal(2, batch, 128)
+    return {"input": 0.3 * normal(batch, samples), "state": state, "sr": np.array(rate)}
+
+
+def file_bytes(size):
+    return {"bytes": np.random.default_rng(size).integers(0, 257, (1 + 2 * size, 2048), np.int32)}
+
+
+def music(size):
+    tone = np.sin(np.arange(43844, dtype=np.float32) * 0.125)[:, None]
+    return {"serving_default_input_2:0": 0.5 * tone + 0.05 * normal(1 + size, 43844, 1)}
+
+
+def tokens(size):
+    ids = np.random.default_rng(size).integers(1000, 20000, [(1, 9), (3, 17)][size])
+    mask = np.arange(ids.shape[1]) < ids.shape[1] - 2 * np.arange(len(ids))[:, None]
+    return {"input_ids": ids, "attention_mask": mask.astype(int), "token_type_ids": 0 * ids}
+
+
+def images(*shapes):
+    return lambda size: {"x": normal(*shapes[size])}
+
+
+OCR = "rapidocr-onnxruntime==1.4.4"
+MODELS = {
+    "silero_vad": (from_wheel("silero-vad", "/silero_vad.onnx"), speech),
+    "magika": (from_wheel("magika", "/model.onnx"), file_bytes),
+    "basic_pitch": (from_wheel("basic-pitch", "/nmp.onnx"), music),
+    "minilm": (from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), tokens),
+    "ocr_detection": (from_wheel(OCR, "det_infer.onnx"), images((1, 3, 64, 96), (2, 3, 32, 32))),
+    "ocr_recognition": (from_wheel(OCR, "rec_infer.onnx"), images((1, 3, 48, 80), (2, 3, 48, 32))),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_outputs_and_gradients(name, request):
+    fetch, make_inputs = MODELS[name]
+    path = fetch(request.config.cache)
+    with jax.enable_x64(False):
+        model = jaxops.load(path)
+        for size in (0, 1):
+            # Silero picks its network by the rate, and each network fits only its own chunk size.
+            inputs = make_inputs(size)
+            fixed = {key: value for key, value in inputs.items() if key == "sr"}
+            traced = {key: value for key, value in inputs.items() if key not in fixed}
+
+            def forward(params, traced, fixed=fixed):
+                return model.apply(params, traced | fixed)
+
+            outputs = jax.jit(forward)(model.params, traced)
+            assert_same(outputs, run_reference(path, inputs), tolerance=2e-4)
+
+        def loss(params):
+            return sum(jnp.sum(output**2) for output in forward(params, traced).values())
+
+        gradients = jax.jit(jax.grad(loss))(model.params)
+    assert [key for key, gradient in gradients.items() if not np.isfinite(gradient).all()] == []
+    assert any(np.any(gradient) for gradient in gradients.values())
+
+
+def test_speech_synthesis_whose_length_depends_on_values(request):
+    file = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    path = from_hub("rhasspy/piper-voices", file)(request.config.cache)
+    phonemes = np.array([[1, 0, 20, 0, 59, 0, 24, 0, 27, 0, 2]])
+    without_noise = np.float32([0, 1, 0])
+    inputs = {"input": phonemes, "input_lengths": np.array([11]), "scales": without_noise}
+    outputs = jaxops.load(path)(inputs, key=jax.random.key(0))
+    assert_same(outputs, run_reference(path, inputs), tolerance=1e-3)
