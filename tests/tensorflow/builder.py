@@ -141,6 +141,8 @@ class Builder:
             return f"{tensor.node}:{tensor.index}" if tensor.index else tensor.node
         if tensor.op_type in OUTPUT_NAMES:
             return f"{tensor.node}:{OUTPUT_NAMES[tensor.op_type][tensor.index]}:0"
+        if any(tensor.op_type == f.signature.name for f in self.message.library.function):
+            return f"{tensor.node}:result{tensor.index}:0"
         return f"{tensor.node}:output:{tensor.index}"
 
     def _add(self, op_type, inputs, context, name=None, after=(), **attributes):

@@ -90,7 +90,9 @@ def _listed_values(tensor: Message, dtype: np.dtype) -> np.ndarray:
     values = getattr(tensor, field)
     if dtype.kind == "c" and len(values) % 2:
         raise ModelError("a complex tensor has a real part without an imaginary one")
-    return np.array(list(values)).astype(listed_as).view(dtype)
+    if field in ("int_val", "half_val"):  # 32 bits each, of which a narrower type keeps the lowest
+        return np.array(values[:], np.int32).astype(listed_as).view(dtype)
+    return np.array(values[:], listed_as).view(dtype)
 
 
 def _decode_text(data: bytes) -> str:
