@@ -1,0 +1,133 @@
+"""SameDiff's FlatBuffers tables, to and from dictionaries."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from jaxops.graph._errors import ModelError
+
+Record = dict[str, Any]
+
+# Each table's fields in slot order. A type is a NumPy name, "str" or a table; brackets make a vector.
+_SCHEMA = {
+    "Graph": "id:int64 variables:[Variable] nodes:[Node] outputs:[Pair] configuration:Configuration "
+    "placeholders:[str] lossVariables:[str] trainingConfig:str updaterState:[UpdaterState]",
+    "Variable": "id:Pair name:str dtype:int8 shape:[int64] ndarray:Array device:int32 "
+    "variabletype:int8 controlDeps:[str] controlDepForOp:[str] controlDepsForVar:[str]",
+    "Node": "id:int32 name:str opType:int8 opNum:int64 properties:[Property] input:[int32] "
+    "inputPaired:[Pair] output:[int32] extraParams:[float64] extraInteger:[int64] "
+    "extraBools:[bool] dimensions:[int32] device:int32 scope_id:int32 scope_name:str "
+    "outputNames:[str] opName:str outputTypes:[int8] scalar:Array controlDeps:[str] "
+    "varControlDeps:[str] controlDepFor:[str] extraTypes:[int8] extraStrings:[str]",
+    "Array": "shape:[int64] buffer:[uint8] dtype:int8 byteOrder:int8",
+    "Property": "name:str i:[int32] l:[int64] d:[float64] a:[Array] b:[bool] s:[str] shape:[int32]",
+    "Pair": "first:int32 second:int32",
+    "UpdaterState": "paramName:str updaterStateKeys:[str] updaterStateValues:[Array]",
+    "Configuration": "id:int64 executionMode:int8 profilingMode:int8 outputMode:int8 "
+    "timestats:bool footprintForward:int64 footprintBackward:int64 direction:int8",
+}
+_FIELDS = {table: [f.split(":") for f in fields.split()] for table, fields in _SCHEMA.items()}
+_NUMBERS = ("bool", "int8", "uint8", "int32", "int64", "float64")
+
+# Offsets may point at the same bytes many times over, so a small file could decode to any size.
+_MAX_EXPANSION = 8
+
+
+def _library() -> Any:
+    try:
+        import flatbuffers
+    except ModuleNotFoundError as error:
+        advice = 'SameDiff files need the flatbuffers package: pip install "jaxops[samediff]"'
+        raise ModuleNotFoundError(advice, name=error.name) from error
+    return flatbuffers
+
+
+def decode(data: bytes) -> Record:
+    """The root table. Absent numbers are 0, and other absent fields are left out."""
+    decoder = _Decoder(data)
+    try:
+        return decoder.value("Graph", 0)
+    except (struct.error, ValueError, TypeError) as error:  # how the library meets a bad offset
+        raise ModelError(f"The SameDiff file is damaged or cut short: {error}") from error
+
+
+class _Decoder:
+    def __init__(self, data: bytes) -> None:
+        library = _library()
+        self.table_at = lambda position: library.table.Table(data, position)
+        self.root = self.table_at(0)
+        self.flags = {n: getattr(library.number_types, f"{n.title()}Flags") for n in _NUMBERS}
+        self.budget = _MAX_EXPANSION * len(data)
+
+    def spend(self, size: int) -> None:
+        self.budget -= size
+        if self.budget < 0:
+            raise ValueError("it describes far more data than it holds")
+
+    def value(self, kind: str, position: int) -> Any:
+        if kind in self.flags:
+            return self.root.Get(self.flags[kind], position)
+        if kind in _FIELDS:
+            return self.table(kind, self.table_at(self.root.Indirect(position)))
+        length, start = self.root.VectorLen(position), self.root.Vector(position)
+        element = "uint8" if kind == "str" else kind[1:-1]
+        if element not in self.flags:
+            self.spend(4 * length)
+            return [self.value(element, start + 4 * k) for k in range(length)]
+        numbers = np.frombuffer(self.root.Bytes, np.dtype(element).newbyteorder("<"), length, start)
+        self.spend(numbers.nbytes)
+        if kind == "str":
+            return numbers.tobytes().decode()
+        return numbers if element == "uint8" else numbers.tolist()
+
+    def table(self, kind: str, table: Any) -> Record:
+        self.spend(8)
+        record = {}
+        for slot, (name, field_kind) in enumerate(_FIELDS[kind]):
+            if offset := table.Offset(4 + 2 * slot):
+                record[name] = self.value(field_kind, table.Pos + offset)
+            elif field_kind in self.flags:
+                record[name] = 0
+        return record
+
+
+def encode(graph: Record) -> bytearray:
+    """The file for a root table. Fields that are missing or `None` are left out."""
+    library = _library()
+    builder = library.Builder()
+    try:
+        builder.Finish(_build(builder, "Graph", graph))
+    except library.builder.BuilderSizeError as error:
+        raise ModelError("The graph is past the 2 GiB that a SameDiff file can hold.") from error
+    return builder.Output()
+
+
+def _build(builder: Any, kind: str, value: Any) -> int:
+    if kind == "str":
+        return builder.CreateString(value)
+    if kind in _FIELDS:
+        return _build_table(builder, kind, value)
+    element = kind[1:-1]
+    if element in _NUMBERS:
+        numbers = np.asarray(value, element)
+        builder.Prep(8, numbers.nbytes)  # the bytes of an array may be read as 64-bit numbers
+        return builder.CreateNumpyVector(numbers)
+    offsets = [_build(builder, element, item) for item in value]
+    builder.StartVector(4, len(offsets), 4)
+    for offset in reversed(offsets):
+        builder.PrependUOffsetTRelative(offset)
+    return builder.EndVector()
+
+
+def _build_table(builder: Any, table: str, record: Record) -> int:
+    fields = [
+        (slot, kind, value if kind in _NUMBERS else _build(builder, kind, value))
+        for slot, (name, kind) in enumerate(_FIELDS[table])
+        if (value := record.get(name)) is not None
+    ]
+    builder.StartObject(len(_FIELDS[table]))
+    for slot, kind, value in fields:
+        name = kind.title() if kind in _NUMBERS else "UOffsetTRelative"
+        getattr(builder, f"Prepend{name}Slot")(slot, value, 0)
+    return builder.EndObject()

@@ -1,0 +1,105 @@
+"""Control flow, assertions and tensor arrays."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxops.formats.samediff._graph import Operation
+from jaxops.formats.samediff._ops.kernel import Counts, Family, Kernel, Rule, Types, always, chosen
+from jaxops.graph import _ir
+from jaxops.graph._ir import Op, Role
+from jaxops.graph._kernels import shapes
+from jaxops.graph._limits import check_bytes
+from jaxops.graph._lists import LIST_READ, LIST_WRITE, TensorList
+from jaxops.graph._values import Tensor, active_limits, known
+
+_BOOL, _FLOW = np.dtype(np.bool_), np.dtype(np.float32)
+
+
+def _exactly(count: int, types: Types) -> None:
+    if len(types) != count:
+        raise ValueError(f"it takes exactly {count} input{'s' * (count > 1)}, but has {len(types)}")
+
+
+def _passed_on(types: Types, _: Operation) -> np.dtype:
+    _exactly(1, types)
+    return types[0]
+
+
+def _merged(types: Types, _: Operation) -> np.dtype:
+    _exactly(2, types)
+    if types[0] != types[1]:
+        raise ValueError(f"its inputs must have one dtype, but have {types[0]} and {types[1]}")
+    return types[0]
+
+
+def _switched(types: Types, _: Operation) -> np.dtype:
+    _exactly(2, types)
+    if types[1] != _BOOL:
+        raise ValueError(f"its predicate must be boolean, but is {types[1]}")
+    return types[0]
+
+
+def _flow(
+    op: Op, number: int, rule: Rule = _passed_on, inputs: int = 1, outputs: int = 1
+) -> Kernel:
+    return Kernel(op, Counts(inputs, outputs), rule, role=op.role, legacy=(Family.LOGIC, number))
+
+
+def _assert(condition: Tensor) -> Tensor:
+    value = known(condition)
+    if value is not None and not value.all():
+        raise ValueError("the assertion failed")
+    return np.False_
+
+
+# A tensor array is a value that travels along its flow edges, so its handle is never read.
+
+
+def _create_list(*given: Tensor) -> tuple[Tensor, TensorList]:
+    size = shapes.sizes(given[0])[0] if given else 0
+    check_bytes(active_limits.get(), [size], np.int64, "the list")
+    return np.False_, TensorList(size, growable=True)
+
+
+def _every(indices: Tensor, count: int) -> Tensor:
+    """The indices `[-1]` stand for all."""
+    value = known(indices)
+    return np.arange(count) if value is not None and value.tolist() == [-1] else indices
+
+
+def _gather_list(tensors: TensorList, indices: Tensor) -> Tensor:
+    return tensors.gather(indices) if _every(indices, 0) is indices else tensors.stack()
+
+
+def _scatter_list(tensors: TensorList, indices: Tensor, values: Tensor) -> TensorList:
+    return tensors.scatter(_every(indices, len(values)), values)
+
+
+def _split_list(tensors: TensorList, values: Tensor, lengths: Sequence[int]) -> TensorList:
+    for index, part in enumerate(shapes.split(values, lengths, 0)):
+        tensors = tensors.write(np.asarray(index), part)
+    return tensors
+
+
+KERNELS: dict[str, Kernel] = {
+    "enter": _flow(_ir.ENTER, 100),
+    "exit": _flow(_ir.EXIT, 90),
+    "next_iteration": _flow(_ir.NEXT_ITERATION, 80),
+    "loop_cond": _flow(_ir.IDENTITY, 70),
+    "merge": _flow(_ir.MERGE, 60, _merged, inputs=2),
+    "switch": _flow(_ir.SWITCH, 30, _switched, inputs=2, outputs=2),
+    "identity": Kernel(_ir.IDENTITY, role=Role.IDENTITY, inplace=True, reads=(0,)),
+    "identity_n": Kernel(
+        _ir.IDENTITY, Counts(1, -1), lambda types, _: list(types), role=Role.IDENTITY
+    ),
+    "noop": Kernel(lambda *_: np.False_, Counts(-1), always(_BOOL)),
+    "Assert": Kernel(_assert, dtypes=always(_BOOL), role=Role.CHECK, reads=(0,)),
+    "create_list": Kernel(_create_list, Counts(-1, 2), lambda *_: [_BOOL, _FLOW], static=(0,)),
+    "read_list": Kernel(LIST_READ, Counts(3), chosen(np.float32), reads=(2, 1)),
+    "write_list": Kernel(LIST_WRITE, Counts(4), always(_FLOW), reads=(3, 1, 2)),
+    "gather_list": Kernel(_gather_list, Counts(3), chosen(np.float32), reads=(2, 1)),
+    "scatter_list": Kernel(_scatter_list, Counts(4), always(_FLOW), reads=(3, 1, 2)),
+    "split_list": Kernel(_split_list, Counts(4), always(_FLOW), static=(2,), reads=(3, 1, 2)),
+    "size_list": Kernel(TensorList.length, Counts(2), always(np.int64), reads=(1,)),
+}

@@ -1,0 +1,219 @@
+"""A row of the op table, and the rules that give its results' dtypes without any arrays."""
+
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxops.formats.samediff._graph import Operation
+from jaxops.graph._ir import Op, Role
+from jaxops.graph._kernels.elementwise import cast
+from jaxops.graph._values import Tensor, canonical, is_floating, narrow
+
+EVERY_AXIS = 2**31 - 1
+
+Types = Sequence[np.dtype]
+# From the inputs' dtypes to a list of the results', or to one dtype that they all have.
+Rule = Callable[[Types, Operation], Any]
+
+
+class Family(enum.IntEnum):
+    """The op types whose ops ND4J finds by a small number, and not by a hash."""
+
+    TRANSFORM_FLOAT = 0
+    TRANSFORM_SAME = 1
+    TRANSFORM_BOOL = 2
+    TRANSFORM_STRICT = 3
+    REDUCE_FLOAT = 5
+    REDUCE_SAME = 6
+    REDUCE_LONG = 7
+    REDUCE_BOOL = 8
+    INDEX_REDUCE = 9
+    SCALAR = 10
+    SCALAR_BOOL = 11
+    REDUCE_3 = 16
+    SUMMARYSTATS = 17
+    RANDOM = 20
+    LOGIC = 119
+
+    @property
+    def reduces(self) -> bool:
+        return "REDUCE" in self.name or self is Family.SUMMARYSTATS
+
+
+class Counts(NamedTuple):
+    """The least that an op needs, as in ND4J's descriptor. A negative count means any number."""
+
+    inputs: int = 1
+    outputs: int = 1
+    t: int = 0
+    i: int = 0
+
+
+def like(position: int) -> Rule:
+    return lambda types, _: types[position]
+
+
+def always(dtype: DTypeLike) -> Rule:
+    return lambda *_: np.dtype(dtype)
+
+
+def chosen(default: DTypeLike) -> Rule:
+    """The first dArg."""
+    return lambda _, operation: padded(operation.d, np.dtype(default))[0]
+
+
+def floating(position: int, *, inputs: range | None = None) -> Rule:
+    """The dtype of an input that must be floating point, of as many as `inputs` allows."""
+
+    def rule(types: Types, _: Operation) -> np.dtype:
+        if inputs is not None and len(types) not in inputs:
+            count = f"{inputs[0]} to {inputs[-1]}" if len(inputs) > 1 else f"exactly {inputs[0]}"
+            raise ValueError(f"it takes {count} inputs, but has {len(types)}")
+        if not jnp.issubdtype(types[position], jnp.floating):
+            raise ValueError(f"input {position} must be floating point, but is {types[position]}")
+        return types[position]
+
+    return rule
+
+
+def as_floating(types: Types, _: Operation) -> np.dtype:
+    return types[0] if jnp.issubdtype(types[0], jnp.floating) else np.dtype(np.float32)
+
+
+def common(types: Types, _: Operation | None = None) -> np.dtype:
+    """The widest, where any float counts as wider than any integer."""
+    with jax.numpy_dtype_promotion("standard"):
+        return np.dtype(functools.reduce(jnp.promote_types, types))
+
+
+def padded(values: Sequence[Any], *defaults: Any) -> tuple[Any, ...]:
+    """As many of `values` as there are `defaults`, which stand in for missing ones."""
+    return (*values[: len(defaults)], *defaults[len(values) :])
+
+
+def expect_shape(name: str, value: Tensor | None, shape: Sequence[int]) -> None:
+    if value is not None and tuple(value.shape) != tuple(shape):
+        raise ValueError(f"`{name}` must have shape {list(shape)}, but has {list(value.shape)}")
+
+
+def expect_rank(name: str, value: Tensor, rank: int) -> None:
+    if value.ndim != rank:
+        raise ValueError(f"`{name}` must have rank {rank}, but has shape {list(value.shape)}")
+
+
+def arguments(operation: Operation) -> dict[str, Any]:
+    """The keywords that a kernel's function may ask for. Legacy and custom ops look alike here."""
+    legacy = operation.dimensions is not None
+    axes = operation.dimensions if legacy else operation.i
+    keepdims = operation.properties.get("keepDims", not legacy and padded(operation.b, False)[0])
+    given = {kind: getattr(operation, kind) for kind in "itb" if getattr(operation, kind)}
+    if operation.scalar is not None or operation.t:
+        given["scalar"] = (
+            np.asarray(operation.t[0]) if operation.scalar is None else operation.scalar
+        )
+    return given | {
+        "axes": None if not axes or EVERY_AXIS in axes else axes,
+        "keepdims": bool(keepdims),
+        "properties": operation.properties,
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _keywords(function: Callable[..., Any]) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What ND4J means by an op's name.
+
+    Attributes:
+        function: Takes the inputs by position. Its keyword-only parameters pick from `arguments`,
+            and from `dtype`, the first result's. An `Op` is handed to the compiler as it is.
+        static: As for `Op`, and so is `role`.
+        legacy: The op's family and number, if ND4J does not find it by its hash.
+        optional: How many of the inputs in `counts` the op can do without.
+        reads: The inputs to pass on, if not all of them in order.
+        as_saved: What ND4J's kernel really computes, where that is not what ND4J meant.
+    """
+
+    function: Callable[..., Any] | Op
+    counts: Counts = Counts()  # noqa: RUF009 (a tuple)
+    dtypes: Rule = like(0)  # noqa: RUF009 (a function)
+    static: tuple[int, ...] = ()
+    role: Role | None = None
+    legacy: tuple[int, int] | None = None
+    inplace: bool = False
+    optional: int = 0
+    reads: tuple[int, ...] | None = None
+    as_saved: "Kernel | None" = None
+
+    def missing(self, operation: Operation, inputs: int, outputs: int | None = None) -> str | None:
+        """Says what the operation has too few of. Outputs are checked only if they are counted."""
+        for what, given, needed in (
+            ("inputs", inputs, self.counts.inputs - self.optional),
+            ("outputs", outputs, self.counts.outputs),
+            ("iArgs", len(operation.i), self.counts.i),
+            ("tArgs", len(operation.t), self.counts.t),
+        ):
+            if given is not None and given < needed:
+                return f"it needs at least {needed} {what}, but has {given}"
+        return None
+
+    def result_types(self, types: Types, operation: Operation) -> list[np.dtype]:
+        if len(types) < (needed := self.counts.inputs - self.optional):
+            raise ValueError(f"it needs at least {needed} inputs, but has {len(types)}")
+        result = self.dtypes(types, operation)
+        return result if isinstance(result, list) else [result] * max(self.counts.outputs, 1)
+
+    def op(self, operation: Operation, dtypes: Types) -> Op:
+        """The compiler's op for one use, whose results are cast to `dtypes`."""
+        function = self.function
+        if isinstance(function, Op):
+            return function
+        given = arguments(operation) | ({"dtype": canonical(dtypes[0])} if dtypes else {})
+        wanted = {key: value for key, value in given.items() if key in _keywords(function)}
+
+        def run(*inputs: Tensor, **random: Any) -> Any:
+            results = function(*_one_precision(inputs), **wanted, **random)
+            if not isinstance(results, (tuple, list)):
+                return _as_declared(results, dtypes[0]) if dtypes else results
+            if len(results) < len(dtypes):
+                raise ValueError(f"it gives {len(results)} results, but {len(dtypes)} are declared")
+            return tuple(map(_as_declared, results, dtypes))
+
+        return Op(run, self.static, self.role)
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "dtype")  # as opposed to a tensor list
+
+
+def _one_precision(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """ND4J lets an op's floating-point inputs differ in width."""
+    floats = [_is_tensor(x) and is_floating(x) for x in inputs]
+    dtypes = {x.dtype for x, is_float in zip(inputs, floats) if is_float}
+    if len(dtypes) < 2:
+        return inputs
+    widest = common(list(dtypes))
+    return [cast(x, widest) if is_float else x for x, is_float in zip(inputs, floats)]
+
+
+def _as_declared(result: Any, dtype: np.dtype) -> Any:
+    if not _is_tensor(result) or result.dtype == canonical(dtype):
+        return result
+    return cast(result, dtype)
+
+
+def constant(value: Any, dtype: DTypeLike) -> np.ndarray:
+    """A number from an op's arguments, as a static tensor."""
+    return cast(narrow(np.asarray(value)), dtype)

@@ -1,0 +1,261 @@
+"""Ops that make, rearrange, slice or scatter tensors. Most take a size as an input or as iArgs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.formats.samediff._graph import Operation
+from jaxops.formats.samediff._ops.kernel import (
+    Counts,
+    Family,
+    Kernel,
+    Types,
+    always,
+    chosen,
+    common,
+    constant,
+    like,
+    padded,
+)
+from jaxops.graph._ir import Role
+from jaxops.graph._kernels import indexing, shapes
+from jaxops.graph._kernels.elementwise import cast, select
+from jaxops.graph._kernels.shapes import integer, integers
+from jaxops.graph._values import Tensor, namespace, require
+
+Ints = tuple[int, ...]
+Floats = tuple[float, ...]
+
+_ROW_MAJOR, _COLUMN_MAJOR = -ord("c"), -ord("f")
+_MASKS = ("begin_mask", "ellipsis_mask", "end_mask", "new_axis_mask", "shrink_axis_mask")
+
+
+def _either(given: Tensor | None, i: Ints) -> Ints:
+    return i if given is None else integers(given)
+
+
+def _reshape(x: Tensor, given: Tensor = None, *, i: Ints = ()) -> Tensor:
+    order = i[0] if i and i[0] in (_ROW_MAJOR, _COLUMN_MAJOR) else None
+    shape = _either(given, i[1:] if order else i)
+    if order == _COLUMN_MAJOR:
+        return shapes.reshape(x.T, shape[::-1]).T
+    return shapes.reshape(x, shape)
+
+
+def _transpose(x: Tensor, given: Tensor = None, *, i: Ints = ()) -> Tensor:
+    return shapes.transpose(x, _either(given, i) or None)
+
+
+def _concat(*parts: Tensor, i: Ints = (), b: tuple[bool, ...] = ()) -> Tensor:
+    axis = padded(i, 0)[0]
+    if padded(b, False)[0]:
+        parts, axis = parts[:-1], require(parts[-1], "the axis")
+    # ND4J's shapeless empty array joins anything, and its scalars join as vectors.
+    parts = tuple(part for part in parts if part.shape != (0,)) or parts[:1]
+    return shapes.concatenate([part if part.ndim else part[None] for part in parts], axis)
+
+
+def _split(*inputs: Tensor, i: Ints) -> tuple[Tensor, ...]:
+    x, *given = sorted(inputs, key=lambda tensor: tensor.ndim == 0)  # the axis may come first
+    return shapes.split(x, i[0], i[1] if len(i) > 1 else require(padded(given, 0)[0], "the axis"))
+
+
+def _split_sizes(x: Tensor, sizes: Tensor, axis: Tensor = 0, *, i: Ints = ()) -> tuple[Tensor, ...]:
+    return shapes.split(x, sizes, padded(i, axis)[0])
+
+
+def _several(count: int, dtype: np.dtype) -> list[np.dtype]:
+    if not 0 < count <= 2**16:
+        raise ValueError(f"it cannot have {count} outputs")
+    return [dtype] * count
+
+
+def _counted(types: Types, operation: Operation) -> list[np.dtype]:
+    """As many as the property `num` says, since the count depends on a shape."""
+    return _several(operation.properties.get("num", 0), types[0])
+
+
+def _tile(x: Tensor, given: Tensor = None, *, i: Ints = ()) -> Tensor:
+    return shapes.tile(x, i if len(i) == x.ndim else _either(given, i))
+
+
+def _pad(x: Tensor, amounts: Tensor, value: Tensor = None, *, i: Ints, t: Floats = ()) -> Tensor:
+    mode = {0: "constant", 1: "reflect", 2: "symmetric"}.get(i[0])
+    if mode is None:
+        raise ValueError(f"the mode must be 0, 1 or 2, but is {i[0]}")
+    return shapes.pad(
+        x, amounts, mode, constant(padded(t, 0)[0], x.dtype) if value is None else value
+    )
+
+
+def _strided_slice(x: Tensor, *bounds: Tensor, i: Ints) -> Tensor:
+    begin, end, strides = bounds or np.reshape(i[5:], (3, -1))
+    return indexing.strided_slice(x, begin, end, strides, **dict(zip(_MASKS, i)))
+
+
+def _slice(x: Tensor, *bounds: Tensor, i: Ints = ()) -> Tensor:
+    return indexing.slice_by_size(x, *(bounds or np.reshape(i, (2, -1))))
+
+
+def _gather(x: Tensor, indices: Tensor = None, axis: Tensor = None, *, i: Ints = ()) -> Tensor:
+    if indices is None:
+        indices = constant(i[1] if len(i) == 2 else i[1:], np.int32)
+    return indexing.gather(x, indices, padded(i, 0)[0] if axis is None else axis)
+
+
+def _range(*bounds: Tensor, i: Ints = (), t: Floats = (), dtype: np.dtype) -> Tensor:
+    given: Sequence[Any] = bounds or i or t
+    given = padded((0, *given) if len(given) == 1 else given, 0, 0, 1)
+    return shapes.arange(
+        *(cast(v, dtype) if hasattr(v, "dtype") else constant(v, dtype) for v in given)
+    )
+
+
+def _range_type(types: Types, operation: Operation) -> np.dtype:
+    default = common(types) if types else np.int32 if operation.i else np.float32
+    return chosen(default)(types, operation)
+
+
+def _linspace(
+    *bounds: Tensor, i: Ints = (), t: Floats = (), properties: dict[str, Any], dtype: np.dtype
+) -> Tensor:
+    start, stop, count = bounds or (*t[:2], i[0] if i else properties["length"])
+    (count,) = shapes.sizes(count)
+    namespace(shape=[count])
+    return jnp.linspace(jnp.reshape(start, ()), jnp.reshape(stop, ()), count, dtype=dtype)
+
+
+def _fill(
+    shape: Tensor, value: Tensor = None, *, i: Ints = (), t: Floats = (), dtype: Any
+) -> Tensor:
+    value = constant((t or i)[0], dtype) if value is None else value.reshape(())
+    return shapes.broadcast_to(value, shape)
+
+
+def _fill_type(types: Types, operation: Operation) -> np.dtype:
+    return types[1] if len(types) > 1 else chosen(np.float32)(types, operation)
+
+
+def _filled_like(value: int) -> Kernel:
+    def apply(x: Tensor, *, dtype: np.dtype) -> Tensor:
+        return shapes.broadcast_to(constant(value, dtype), x.shape)
+
+    return Kernel(apply, dtypes=lambda types, op: chosen(types[0])(types, op), role=Role.SHAPE)
+
+
+def _assign(target: Tensor, value: Tensor) -> Tensor:
+    if value.size == target.size:
+        return value.reshape(target.shape)
+    return shapes.broadcast_to(value, target.shape)
+
+
+def _one_hot(indices: Tensor, *given: Tensor, i: Ints = (), t: Floats = (), dtype: Any) -> Tensor:
+    depth = i[1] if len(i) > 1 else given[0]
+    on, off = (cast(v, dtype) for v in padded(given[1:], *map(np.asarray, padded(t, 1.0, 0.0))))
+    return indexing.one_hot(cast(indices, np.int32), depth, on, off, padded(i, -1)[0])
+
+
+def _where(condition: Tensor, *choices: Tensor) -> Tensor:
+    if not choices:
+        return indexing.nonzero(condition)
+    if condition.ndim == 1:  # chooses whole rows
+        condition = condition.reshape(-1, *[1] * (choices[0].ndim - 1))
+    return select(condition, *choices)
+
+
+def _top_k(x: Tensor, k: Tensor = None, *, i: Ints = ()) -> tuple[Tensor, Tensor]:
+    return indexing.top_k(x, padded(i, 1)[0] if k is None else k)
+
+
+def _scatter(combine: str, *, nd: bool = False) -> Kernel:
+    def apply(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+        if nd:
+            return indexing.scatter_nd(x, indices, updates, combine)
+        return indexing.scatter(x, [indices], updates, combine)
+
+    return Kernel(apply, Counts(3), inplace=True)
+
+
+def _scatter_into_zeros(indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
+    zeros = shapes.broadcast_to(constant(0, updates.dtype), shape)
+    return indexing.scatter_nd(zeros, indices, updates, "add")
+
+
+def _measure(function: Any, dtype: Any = np.int64) -> Kernel:
+    return Kernel(
+        lambda x, *, i=(): np.asarray(function(x, *i), np.int64),
+        dtypes=chosen(dtype),
+        role=Role.SHAPE,
+    )
+
+
+_ANY = Counts(-1)
+
+KERNELS: dict[str, Kernel] = {
+    "reshape": Kernel(_reshape, static=(1,)),
+    "reshapeas": Kernel(lambda x, other: x.reshape(other.shape), Counts(2)),
+    "transpose": Kernel(_transpose, static=(1,)),
+    "permute": Kernel(_transpose, static=(1,)),
+    "expand_dims": Kernel(
+        lambda x, axis=None, *, i=(): shapes.expand_dims(x, i[:1] or axis), static=(1,)
+    ),
+    "squeeze": Kernel(
+        lambda x, axes=None, *, i=(): shapes.squeeze(x, i or _either(axes, i) or None), static=(1,)
+    ),
+    "reverse": Kernel(lambda x, axes=None, *, i=(): shapes.flip(x, _either(axes, i)), static=(1,)),
+    "reverse_sequence": Kernel(
+        lambda x, lengths, *, i: indexing.reverse_sequence(x, lengths, *padded(i, 0, 0)),
+        Counts(2, i=1),
+    ),
+    "concat": Kernel(_concat, _ANY),
+    "stack": Kernel(lambda *parts, i=(): shapes.stack(parts, *padded(i, 0)), _ANY),
+    "unstack": Kernel(lambda x, *, i: shapes.unstack(x, i[0]), Counts(1, -1, i=1), _counted),
+    "split": Kernel(_split, Counts(1, -1, i=1), lambda types, op: _several(op.i[0], common(types))),
+    "split_v": Kernel(_split_sizes, Counts(2, -1), _counted, static=(1, 2)),
+    "tile": Kernel(_tile, static=(1,)),
+    "broadcast_to": Kernel(shapes.broadcast_to, Counts(2), static=(1,)),
+    "pad": Kernel(_pad, Counts(2, i=1), static=(1,)),
+    "mirror_pad": Kernel(
+        lambda x, amounts, *, i: _pad(x, amounts, i=(i[0] + 1,)), Counts(2, i=1), static=(1,)
+    ),
+    "strided_slice": Kernel(_strided_slice, Counts(i=5), static=(3,), role=Role.SELECT),
+    "slice": Kernel(_slice, static=(2,), role=Role.SELECT),
+    "gather": Kernel(_gather, static=(2,), role=Role.SELECT),
+    "gather_nd": Kernel(
+        lambda x, indices: indexing.gather_nd(x, indices), Counts(2), role=Role.SELECT
+    ),
+    "embedding_lookup": Kernel(
+        lambda x, indices: indexing.gather(x, indices), Counts(2), role=Role.SELECT
+    ),
+    "range": Kernel(_range, _ANY, _range_type, static=(0, 1, 2)),
+    "linspace": Kernel(_linspace, _ANY, chosen(np.float32), static=(2,), legacy=(Family.RANDOM, 4)),
+    "lin_space": Kernel(_linspace, _ANY, chosen(np.float32), static=(2,)),
+    "fill": Kernel(_fill, dtypes=_fill_type, static=(0,)),
+    "zeros_as": _filled_like(0),
+    "ones_as": _filled_like(1),
+    "assign": Kernel(_assign, Counts(2)),
+    "stop_gradient": Kernel(lambda x: jax.lax.stop_gradient(x)),
+    "onehot": Kernel(_one_hot, dtypes=chosen(np.float32), static=(1,)),
+    "Where": Kernel(_where, dtypes=lambda types, _: padded(types[1:], np.dtype(np.int64))[0]),
+    "top_k": Kernel(
+        _top_k, Counts(outputs=2), lambda types, _: [types[0], np.dtype(np.int32)], static=(1,)
+    ),
+    "shape_of": _measure(lambda x, *_: x.shape),
+    "size": _measure(lambda x, *_: x.size),
+    "size_at": _measure(lambda x, axis: x.shape[integer(axis)]),
+    "rank": Kernel(lambda x: np.int32(x.ndim), dtypes=always(np.int32), role=Role.SHAPE),
+    "scatter_upd": _scatter("set"),
+    "scatter_add": _scatter("add"),
+    "scatter_sub": _scatter("subtract"),
+    "scatter_mul": _scatter("multiply"),
+    "scatter_div": _scatter("divide"),
+    "scatter_max": _scatter("max"),
+    "scatter_min": _scatter("min"),
+    "scatter_nd_update": _scatter("set", nd=True),
+    "scatter_nd_add": _scatter("add", nd=True),
+    "scatter_nd_sub": _scatter("subtract", nd=True),
+    "scatter_nd": Kernel(_scatter_into_zeros, Counts(3), like(1), static=(2,)),
+}

@@ -1,0 +1,115 @@
+"""From the bytes of a SameDiff file to a `SameDiffGraph`, checking all that ND4J's loader needs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from jaxops.formats.samediff import _graph
+from jaxops.formats.samediff._arrays import dtype_of, read_array
+from jaxops.formats.samediff._flatbuffer import Record, decode
+from jaxops.formats.samediff._graph import Operation, SameDiffGraph, Variable
+from jaxops.formats.samediff._ops import legacy_name
+from jaxops.graph._errors import ModelError
+from jaxops.graph._limits import Limits, check_bytes, check_nodes
+
+Id = tuple[int, int]
+
+
+def parse(data: bytes, limits: Limits) -> SameDiffGraph:
+    root = decode(data)
+    flat_variables, flat_nodes = root.get("variables", []), root.get("nodes", [])
+    check_nodes(limits, max(len(flat_variables), len(flat_nodes)))
+
+    variables: dict[str, Variable] = {}
+    names: dict[Id, str] = {}
+    for record in flat_variables:
+        with _reading("variable", record.get("name")):
+            variable = _variable(record, limits)
+            if variable.name in variables or _id(record["id"]) in names:
+                raise ValueError("another variable has its name or id")
+            variables[variable.name], names[_id(record["id"])] = variable, variable.name
+    stored = sum(v.value.nbytes for v in variables.values() if v.value is not None)
+    check_bytes(limits, [stored], "uint8", "The file's data")
+
+    operations: dict[str, Operation] = {}
+    unproduced = {name for name, v in variables.items() if v.kind == _graph.ARRAY}
+    for record in flat_nodes:
+        with _reading("node", record.get("name")):
+            operation = _operation(record, names, limits)
+            if operation.name in operations:
+                raise ValueError("another node has its name")
+            for name in operation.outputs:
+                if name not in unproduced:
+                    raise ValueError(f"its output {name!r} is missing, stored or produced twice")
+                unproduced.remove(name)
+            operations[operation.name] = operation
+
+    updater_state = {}
+    for record in root.get("updaterState", []):
+        with _reading("updater state of", record.get("paramName")):
+            arrays = [read_array(array, limits) for array in record.get("updaterStateValues", [])]
+            keys = record.get("updaterStateKeys", [])
+            updater_state[record["paramName"]] = dict(zip(keys, arrays, strict=True))
+    losses, config = root.get("lossVariables", []), root.get("trainingConfig")
+    return SameDiffGraph(variables, list(operations.values()), losses, config, updater_state)
+
+
+@contextmanager
+def _reading(what: str, name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except (ValueError, KeyError) as error:
+        problem = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ModelError(f"The SameDiff file is damaged at {what} {name!r}: {problem}.") from error
+
+
+def _id(pair: Record) -> Id:
+    return pair["first"], pair["second"]
+
+
+def _variable(record: Record, limits: Limits) -> Variable:
+    kind, dtype = record["variabletype"], dtype_of(record["dtype"])
+    shape = value = None
+    if kind in (_graph.VARIABLE, _graph.CONSTANT):
+        value = read_array(record["ndarray"], limits, dtype) if "ndarray" in record else None
+    elif kind == _graph.PLACEHOLDER:
+        shape = tuple(record["shape"]) if "shape" in record else None
+    elif kind != _graph.ARRAY:
+        raise ValueError(f"{kind} is not a variable type")
+    return Variable(record["name"], kind, dtype, shape, value, tuple(record.get("controlDeps", ())))
+
+
+def _operation(record: Record, names: Mapping[Id, str], limits: Limits) -> Operation:
+    inputs = [_id(pair) for pair in record.get("inputPaired", [])]
+    if missing := [pair for pair in inputs if pair not in names]:
+        raise ValueError(f"no variable has the id {missing[0]} of its input")
+    outputs = list(record.get("outputNames", []))
+    if not outputs:
+        while (record["id"], len(outputs)) in names:
+            outputs.append(names[record["id"], len(outputs)])
+    legacy = record["opType"] not in (_graph.CUSTOM, _graph.LOGIC)
+    return Operation(
+        record["name"],
+        legacy_name(record) if legacy else record["opName"],
+        tuple(names[pair] for pair in inputs),
+        tuple(outputs),
+        i=tuple(record.get("extraInteger", ())),
+        t=tuple(record.get("extraParams", ())),
+        b=tuple(record.get("extraBools", ())),
+        d=tuple(map(dtype_of, record.get("extraTypes", ()))),
+        dimensions=tuple(record.get("dimensions", ())) if legacy else None,
+        scalar=read_array(record["scalar"], limits) if "scalar" in record else None,
+        properties=dict(_properties(record)),
+        after=tuple(record.get("controlDeps", ())),
+        saved=record,
+    )
+
+
+def _properties(node: Record) -> Iterator[tuple[str, Any]]:
+    """Those that hold numbers, flags or text."""
+    for record in node.get("properties", []):
+        values = next((record[vector] for vector in "ildbs" if record.get(vector)), None)
+        if values and "name" in record:
+            yield record["name"], values if record.get("shape") else values[0]
