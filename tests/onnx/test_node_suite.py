@@ -17,12 +17,17 @@ pytestmark = pytest.mark.conformance
 
 # Patterns for the names of the cases that fail, by reason.
 EXPECTED_FAILURES = {
-    "strings are not supported": "equal_string|regex_|string_|strnormalizer_",
+    "strings are not supported": "regex_|string_|strnormalizer_",
     "images are not decoded": "image_decoder_",
     "the ai.onnx.ml domain is not supported": "ai_onnx_ml_",
     "ONNX's training ops are not supported": "adagrad|adam|momentum|nesterov_momentum",
     "GGUF's block formats are not decoded": "dequantize_?packed",
     "Scan before opset 9 is refused": "scan_sum$",
+    "ONNX leaves a cast out of range undefined": "cast(like)?_FLOAT(16)?_to_INT[24]",
+    "two elements are two float16 roundings away": "attention_4d_causal_fp16",
+    "the graph takes log(1 + tiny), which rounds to zero": (
+        "logsoftmax_small_log_probability_.*_expanded(_ver18)?$"
+    ),
     "the case expects NumPy's random numbers": ("bernoulli|training_dropout(_default)?(_mask)?$"),
 }
 
@@ -55,8 +60,8 @@ def _arrays(values):
 
 
 def _needs_64_bits(array):
-    if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
-        return np.any(array != array.astype(f"{array.dtype.kind}4"))
+    if array.dtype.kind in "iu":
+        return np.any(array != array.astype(np.int32))
     return array.dtype == np.float64
 
 

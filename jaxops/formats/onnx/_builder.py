@@ -234,8 +234,6 @@ class Builder:
             **{default.name: default for default in function.attribute_proto},
             **attributes,
         }
-        if any(attribute.HasField("g") for attribute in attributes.values()):
-            raise ModelError("passing a subgraph to a local function is not implemented")
         arguments = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
         opsets = {**scope.opsets, **opsets_of(function)}
         inner = Scope(opsets, ChainMap(arguments), attributes, f"{function.name}/")
@@ -256,8 +254,12 @@ def _trimmed(items: Iterable[Any]) -> list[Any]:
 
 def _attributes(proto: NodeProto, scope: Scope) -> dict[str, AttributeProto]:
     """By name. One that refers to an attribute which the caller left out is left out too."""
-    found = {
-        str(own.name): scope.attributes.get(own.ref_attr_name) if own.ref_attr_name else own
-        for own in proto.attribute
-    }
-    return {name: attribute for name, attribute in found.items() if attribute is not None}
+    found = {}
+    for own in proto.attribute:
+        value = scope.attributes.get(own.ref_attr_name) if own.ref_attr_name else own
+        if value is None:
+            continue
+        if own.ref_attr_name and value.HasField("g"):
+            raise ModelError("passing a subgraph to a local function is not implemented")
+        found[str(own.name)] = value
+    return found

@@ -38,7 +38,9 @@ def is_sequence(value_type: onnx.TypeProto) -> bool:
 def declared_spec(value_type: onnx.TypeProto) -> TensorSpec:
     """Of a tensor, or of a sequence's elements. Exporters mark an unknown size by name or by -1."""
     value_type = _present(value_type)
-    tensor = (value_type.sequence_type.elem_type if is_sequence(value_type) else value_type).tensor_type
+    tensor = (
+        value_type.sequence_type.elem_type if is_sequence(value_type) else value_type
+    ).tensor_type
     sizes = (
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
         for dim in tensor.shape.dim

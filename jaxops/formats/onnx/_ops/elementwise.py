@@ -1,6 +1,7 @@
 """Arithmetic, logic, casts and activations."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -63,19 +64,16 @@ _BINARY = {
 
 def convert(x: Tensor, dtype: np.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """A cast, with ONNX's rules for the 8-bit floats."""
-    if dtype.name.startswith("float8") and dtype != x.dtype:
-        x, limits = (
-            widen(jnp.asarray(x).astype(float) if x.dtype.itemsize < 2 else x),
-            jnp.finfo(dtype),
-        )
-        if limits.nmant == 0:  # only powers of two
-            fraction, exponent = jnp.frexp(x)
-            up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}
-            power = jnp.ldexp(1.0, exponent - 1 + choose("round_mode", round_mode, up))
-            x = jnp.where(jnp.isfinite(x) & (x != 0), power, x)
-        if saturate:
-            x = jnp.clip(x, float(limits.min), float(limits.max))
-    return elementwise.cast(x, dtype)
+    if not dtype.name.startswith("float8") or dtype == x.dtype:
+        return elementwise.cast(x, dtype)
+    x, limits = jnp.asarray(x).astype(np.float32), jnp.finfo(dtype)
+    if limits.nmant:
+        return (jnp.clip(x, float(limits.min), float(limits.max)) if saturate else x).astype(dtype)
+    # Only an exponent is kept, and rounding is a carry into it. The largest one means NaN.
+    carry = choose("round_mode", round_mode, {"up": 2**23 - 1, "nearest": 2**22, "down": 0})
+    exponent = (jnp.abs(x).view(np.uint32) + carry) >> 23
+    exponent = jnp.where(jnp.isnan(x), 255, jnp.minimum(exponent, 254 if saturate else 255))
+    return exponent.astype(np.uint8).view(dtype)
 
 
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
@@ -111,8 +109,12 @@ def mod(x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    tanh = choose("approximate", approximate, {"none": False, "tanh": True})
-    return jax.nn.gelu(widen(x), tanh).astype(x.dtype)
+    wide = widen(jnp.asarray(x))
+    if choose("approximate", approximate, {"none": True, "tanh": False}):
+        return jax.nn.gelu(wide, approximate=False).astype(x.dtype)
+    # A sigmoid is (1 + tanh) / 2 without the cancellation.
+    gate = jax.nn.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))
+    return (wide * gate).astype(x.dtype)
 
 
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:

@@ -75,11 +75,15 @@ def average_pool(
 ) -> Tensor:
     declared = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     window = _round_up(declared, x.shape[2:]) if ceil_mode else declared
-    if count_include_pad:  # which never counts what `ceil_mode` adds
-        x = shapes.pad(x, [(0, 0), (0, 0), *declared.pads])
-        added = ((0, new[1] - old[1]) for new, old in zip(window.pads, declared.pads))
-        window = replace(window, pads=tuple(added))
-    return conv.avg_pool(x, window.shape, **window.options)
+    # ONNX's reference counts what `ceil_mode` adds as padding. PyTorch and ONNX Runtime do not,
+    # and exported models rely on that, so the reference is followed only with dilation.
+    if not count_include_pad or window == declared or max(window.dilations) > 1:
+        return conv.avg_pool(
+            x, window.shape, count_padding=bool(count_include_pad), **window.options
+        )
+    x = shapes.pad(x, [(0, 0), (0, 0), *declared.pads])
+    added = tuple((0, new[1] - old[1]) for new, old in zip(window.pads, declared.pads))
+    return conv.avg_pool(x, window.shape, **replace(window, pads=added).options)
 
 
 def lp_pool(

@@ -7,6 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.graph._ir import Op
@@ -66,6 +67,14 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], axis=axis) if x.size else x
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """Unlike JAX's, it does not round a probability near one to a logarithm of zero."""
+    shifted = x - lax.stop_gradient(jnp.max(x, axis, keepdims=True))
+    top = (shifted == 0).astype(x.dtype)
+    others = jnp.sum(jnp.exp(shifted) - top, axis, keepdims=True)
+    return shifted - jnp.log1p(others + (jnp.sum(top, axis, keepdims=True) - 1))
+
+
 def _softmax_versions(function: Callable[[Tensor, int], Tensor]) -> dict[int, Op]:
     def along_axis(x: Tensor, *, axis: int = -1) -> Tensor:
         return function(widen(x), axis_index(axis, x.ndim)).astype(x.dtype) if x.size else x
@@ -86,7 +95,7 @@ OPS: Table = {
     "LogCumSumExp": Op(
         lambda x, *, axis=0: cumulative("logsumexp", widen(x), axis).astype(x.dtype)
     ),
-    "LogSoftmax": _softmax_versions(jax.nn.log_softmax),
+    "LogSoftmax": _softmax_versions(_log_softmax),
     "ReduceL1": _reduction(lambda x, *how: reduce("sum", absolute(x), *how)),
     "ReduceL2": _reduction(norm),
     "ReduceLogSum": _reduction(_log_sum),

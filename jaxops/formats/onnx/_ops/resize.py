@@ -55,7 +55,7 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
     convention = coordinate_transformation_mode
-    cropping = convention == "tf_crop_and_resize"
+    cropping, aligned = convention == "tf_crop_and_resize", convention == "align_corners"
     filters = {
         "nearest": None,
         "linear": (kernels.triangle, 1),
@@ -75,9 +75,11 @@ def resize(
         elif new == old and scale == 1:
             continue
         else:
-            at = kernels.positions(old, new, convention, None if "corners" in convention else scale)
+            at = kernels.positions(old, new, convention, new / old if aligned else scale)
         if smoothing is None:
-            y = kernels.nearest(y, axis, at.astype(np.float32), nearest_mode)
+            # Ties fall as in ONNX Runtime, which rounds to float32 before it subtracts a half.
+            half = 0.5 * convention.endswith(("half_pixel", "symmetric"))
+            y = kernels.nearest(y, axis, (at + half).astype(np.float32) - half, nearest_mode)
         else:
             stretch = max(1 / scale, 1) if antialias and new else 1
             y = kernels.interpolate(

@@ -46,7 +46,9 @@ def pad(
     pairs = np.zeros((x.ndim, 2), np.int64)
     pairs[list(axes)] = np.reshape(pads, (2, len(axes))).T
     value = np.asarray(value) if isinstance(value, float) else value
-    return shapes.pad(x, pairs, choose("mode", mode, _PAD_MODES), value)
+    if mode == "constant":  # a negative pad may cut into what the other side adds
+        return shapes.pad(shapes.pad(x, np.maximum(pairs, 0), mode, value), np.minimum(pairs, 0))
+    return shapes.pad(x, pairs, choose("mode", mode, _PAD_MODES))
 
 
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:

@@ -22,12 +22,19 @@ def dft(
     if length is not None:
         (length,) = sizes(length)
         namespace(x, shape=[*x.shape[:axis], length, *x.shape[axis + 1 :]])  # checks the limit
+    if x.shape[-1] not in ((1,) if onesided and not inverse else (1, 2)):
+        raise ValueError(f"a signal of shape {x.shape} does not fit this kind of transform")
     wide = widen(x)
     signal = wide[..., 0] if x.shape[-1] == 1 else lax.complex(wide[..., 0], wide[..., 1])
     if inverse and onesided:
         return jnp.fft.irfft(signal, length, axis)[..., None].astype(x.dtype)
-    transform = jnp.fft.ifft if inverse else jnp.fft.rfft if onesided else jnp.fft.fft
-    y = transform(signal, length, axis)
+    if inverse or x.shape[-1] == 2:
+        y = (jnp.fft.ifft if inverse else jnp.fft.fft)(signal, length, axis)
+    else:
+        y = jnp.fft.rfft(signal, length, axis)
+        if not onesided:  # the upper half mirrors the lower
+            mirrored = np.arange(((length or x.shape[axis]) - 1) // 2, 0, -1)
+            y = jnp.concatenate([y, gather(y, mirrored, axis).conj()], axis)
     return jnp.stack([y.real, y.imag], -1).astype(x.dtype)
 
 
