@@ -1,4 +1,4 @@
-"""Fast differentiable ops and loops for JAX, and a loader for TensorFlow, ONNX and SameDiff models."""
+"""Fast differentiable ops and loops for JAX, and TensorFlow, ONNX and SameDiff models in JAX."""
 
 from jaxops import control, conv, init, linalg, rnn
 from jaxops.formats._load import load

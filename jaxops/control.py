@@ -158,14 +158,9 @@ def _trace_body(
     state = jax.tree.map(lambda leaf: check.dtype("init", leaf, "arrays", jnp.generic), init)
     step = trace(body, state)
     following = state_of(step.result)
-    if jax.tree.structure(following) == jax.tree.structure(state) and _types(following) != _types(
-        state
-    ):
-        state = jax.tree.map(
-            lambda old, new: old.astype(jnp.result_type(old, new.dtype)) if old.weak_type else old,
-            state,
-            following,
-        )
+    alike = jax.tree.structure(following) == jax.tree.structure(state)
+    if alike and _types(following) != _types(state):
+        state = jax.tree.map(_promote_if_weak, state, following)
         step = trace(body, state)
         following = state_of(step.result)
     if jax.tree.flatten(_types(following)) != jax.tree.flatten(_types(state)):
@@ -173,6 +168,12 @@ def _trace_body(
             "body", f"a function that gives a state like `init`, {_types(state)}", _types(following)
         )
     return state, step
+
+
+def _promote_if_weak(value: jax.Array, like: Any) -> jax.Array:
+    return (
+        value.astype(jnp.result_type(value, like.dtype)) if jax.typeof(value).weak_type else value
+    )
 
 
 def _trace_cond(check: Check, cond: Callable[..., Any], state: Any) -> Traced:

@@ -94,7 +94,7 @@ def separable_conv(
     data_format: str | None = None,
     precision: lax.PrecisionLike = None,
 ) -> jax.Array:
-    """A depthwise convolution, then a pointwise one, then the bias. The options are those of `conv`.
+    """A depthwise convolution, then a pointwise one, then the bias. See `conv` for the options.
 
     Args:
         x: `(batch, *size, channels)`, or as `data_format` says.
@@ -105,7 +105,7 @@ def separable_conv(
 
     Example:
         >>> x, depthwise = jnp.ones((1, 8, 8, 3)), jnp.ones((3, 3, 3, 1))
-        >>> separable_conv(x, depthwise, jnp.ones((1, 1, 3, 16)), padding="VALID")[0, 0, 0, 0].item()
+        >>> separable_conv(x, depthwise, jnp.ones((1, 1, 3, 16)))[0, 4, 4, 0].item()
         27.0
     """
     signal = read_signal("separable_conv", x, data_format)

@@ -15,6 +15,7 @@ from jaxops._rnn.sequence import (
     Activation,
     Cell,
     Multiply,
+    check_activations,
     read_matrices,
     read_state,
     read_step,
@@ -45,6 +46,7 @@ def _layer(
 ) -> tuple[Cell, jax.Array]:
     projection, recurrent, bias = read_matrices(check, weights, GRUWeights, row.shape[-1], 3)
     units = len(recurrent)
+    check_activations(check, gate_activation=gate, candidate_activation=squash)
     inner_bias = check.optional(
         "weights.recurrent_bias", weights.recurrent_bias, "3 * units,", 3 * units
     )
@@ -139,7 +141,7 @@ def gru_block_cell(
     *,
     precision: lax.PrecisionLike = None,
 ) -> GRUGates:
-    """One GRU step with packed weights and all four outputs: ND4J's gruCell, TensorFlow's GRUBlockCell.
+    """ND4J's gruCell and TensorFlow's GRUBlockCell: one step, with packed weights.
 
     Args:
         x: `(batch, inputs)`.

@@ -14,6 +14,7 @@ from jaxops._rnn.sequence import (
     Activation,
     Cell,
     Multiply,
+    check_activations,
     read_matrices,
     read_state,
     read_step,
@@ -21,7 +22,8 @@ from jaxops._rnn.sequence import (
 )
 from jaxops._rnn.weights import LSTMWeights
 
-_CELL_OPTIONS = ("cell_clip", "gate_activation", "cell_activation", "output_activation", "coupled")
+_ACTIVATIONS = ("gate_activation", "cell_activation", "output_activation")
+_CELL_OPTIONS = (*_ACTIVATIONS, "cell_clip", "coupled")
 
 
 class LSTMState(NamedTuple):
@@ -80,6 +82,7 @@ def _layer(
     projection, recurrent, bias = read_matrices(check, weights, LSTMWeights, row.shape[-1], 4)
     units = len(recurrent)
     peephole = check.optional("weights.peephole", weights.peephole, "3, units", 3, units)
+    check_activations(check, **dict(zip(_ACTIVATIONS, options)))
     if cell_clip < 0:
         check.fail("cell_clip", "positive, or 0 for no clipping", cell_clip)
     if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 2):
@@ -220,7 +223,7 @@ def lstm_block_cell(
     cell_clip: float = 0.0,
     precision: lax.PrecisionLike = None,
 ) -> LSTMGates:
-    """One LSTM step with packed weights and all seven outputs: ND4J's and TensorFlow's LSTMBlockCell.
+    """ND4J's and TensorFlow's LSTMBlockCell: one step, with packed weights and seven outputs.
 
     Args:
         x: `(batch, inputs)`.
@@ -259,7 +262,7 @@ def lstm_block(
     checkpoint: bool = False,
     precision: lax.PrecisionLike = None,
 ) -> LSTMGates:
-    """`lstm_block_cell` over `x` of shape `(time, batch, inputs)`, with its outputs for every step."""
+    """`lstm_block_cell` over `x` of shape `(time, batch, inputs)`, giving every step's outputs."""
     check = Check("lstm_block")
     steps = read_steps(check, x, None, None, time_major=True)
     cell, state = _block_layer(

@@ -110,6 +110,12 @@ def read_steps(
     return Steps(x, real, resets, time_major)
 
 
+def check_activations(check: Check, **activations: Activation) -> None:
+    for name, activation in activations.items():
+        if not callable(activation):
+            check.fail(name, "a function, such as `jax.nn.relu`", repr(activation))
+
+
 def read_step(check: Check, x: ArrayLike) -> jax.Array:
     x = check.floating("x", x)
     if x.ndim == 0:
@@ -129,7 +135,7 @@ def read_matrices(
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """The `input`, `recurrent` and `bias` of a layer with that many blocks of gates."""
     if not isinstance(weights, kind):
-        check.fail("weights", f"an {kind.__name__}", type(weights).__name__)
+        check.fail("weights", f"of type {kind.__name__}", type(weights).__name__)
     width = f"{gates} * units" if gates > 1 else "units"
     recurrent = check.shaped("weights.recurrent", weights.recurrent, f"units, {width}", None, None)
     units = min(recurrent.shape)

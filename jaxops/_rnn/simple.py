@@ -15,6 +15,7 @@ from jaxops._rnn.sequence import (
     Activation,
     Cell,
     Multiply,
+    check_activations,
     read_matrices,
     read_state,
     read_step,
@@ -42,6 +43,7 @@ def simple_rnn(
     The arguments and results are those of `gru`.
     """
     check = Check("simple_rnn")
+    check_activations(check, activation=activation)
     steps = read_steps(check, x, lengths, resets, time_major)
     projection, recurrent, bias = read_matrices(check, weights, RNNWeights, steps.x.shape[-1], 1)
     state = read_state(check, "state", state, steps.row, len(recurrent))
@@ -66,7 +68,7 @@ def _sru_layer(
     check: Check, row: Any, weights: SRUWeights, state: ArrayLike | None
 ) -> tuple[Cell, jax.Array]:
     if not isinstance(weights, SRUWeights):
-        check.fail("weights", "an SRUWeights", type(weights).__name__)
+        check.fail("weights", "of type SRUWeights", type(weights).__name__)
     units = row.shape[-1]
     projection = check.shaped(
         "weights.input", weights.input, "inputs, 3 * inputs", units, 3 * units

@@ -8,20 +8,22 @@ from pathlib import Path
 
 from jaxops.graph._errors import ModelError
 
-_KERAS_ADVICE = 'In Keras, write a SavedModel with `keras.models.load_model(path).export("folder")`, and load that.'
+_KERAS_ADVICE = (
+    'In Keras, write a SavedModel with `load_model(path).export("folder")`, and load that.'
+)
 _SAMEDIFF_ADVICE = "In ND4J, write a FlatBuffers file with `sd.asFlatFile(file)`, and load that."
 _IMPOSTORS = {
     rb"\Z": "is empty. If it was being downloaded or copied, do that again.",
-    rb"version https://git-lfs": "is a Git LFS pointer, not the model. Fetch that with `git lfs pull`.",
+    rb"version https://git-lfs": "is a Git LFS pointer. Fetch the model with `git lfs pull`.",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": (
         "is an HTML or XML page, probably an error from a download. Fetch the raw file instead."
     ),
     rb"\x89HDF": f"is an HDF5 file, as a Keras .h5 model is. {_KERAS_ADVICE}",
     rb"SDNB": f"is in SameDiff's .sdnb format, which jaxops does not read. {_SAMEDIFF_ADVICE}",
     rb"(?s).{4}TFL3": "is a TensorFlow Lite model. Load the SavedModel that it was made from.",
-    rb"(?s).{4}ORTM": "is in ONNX Runtime's .ort format. Load the ONNX model that it was made from.",
+    rb"(?s).{4}ORTM": "is in ONNX Runtime's .ort format. Load the ONNX model that it came from.",
     rb"(?s)\x1f\x8b\x08|.{257}ustar[\x00 ]": "is a gzip or tar archive. Unpack it first.",
-    rb'(?s).{4}\x00{4}\{"': "is a safetensors file, which holds weights but no graph. Export to ONNX.",
+    rb'(?s).{4}\x00{4}\{"': "is a safetensors file, with weights but no graph. Export to ONNX.",
     rb"\x93NUMPY": "is a NumPy array, not a model.",
     rb"\x80[\x02-\x05]": "is a Python pickle, which jaxops never opens. Export the model to ONNX.",
 }

@@ -105,7 +105,7 @@ def _override(nodes: Iterable[Node], overrides: Overrides) -> tuple[Node, ...]:
 
 
 def _accepted(function: Callable[..., Any], attrs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The attributes that a user's function takes. It need not name those that it has no use for."""
+    """The attributes that a user's function takes. It need not name those it does not use."""
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return attrs

@@ -107,7 +107,8 @@ def match_stored(
     for name, value in matched.items():
         if np.shape(value) != loaded[name].shape:
             raise ModelError(
-                f"`{argument}[{name!r}]` must have shape {loaded[name].shape}; got {np.shape(value)}."
+                f"`{argument}[{name!r}]` must have shape {loaded[name].shape}; "
+                f"got {np.shape(value)}."
             )
     if complete and (missing := [name for name in loaded if name not in matched]):
         raise ModelError(

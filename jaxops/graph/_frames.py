@@ -39,6 +39,10 @@ def recover_loops(nodes: Sequence[Node], limits: Limits) -> list[Node]:
     for node in root.nodes:
         if node.role is Role.NEXT_ITERATION:
             raise ModelError(f"Node {node.name!r} is a NextIteration outside any loop frame.")
+        if _back_edges(node, index):
+            raise ModelError(
+                f"Merge {node.name!r} is malformed: it has a NextIteration but no Enter."
+            )
     return root.nodes
 
 

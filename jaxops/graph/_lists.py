@@ -61,7 +61,7 @@ class TensorList:
         return jax.ShapeDtypeStruct(shape, canonical(dtype))
 
     def dense(self, capacity: int = 0, like: Any = None) -> Self:
-        """The same list in one buffer of at least `capacity`. An unwritten one takes after `like`."""
+        """The same list in one buffer of at least `capacity`. If unwritten, it holds `like`s."""
         if self.buffer is not None:
             missing = capacity - len(self.buffer)
             widths = [(0, missing)] + [(0, 0)] * (self.buffer.ndim - 1)

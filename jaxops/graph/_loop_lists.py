@@ -54,7 +54,7 @@ class WrittenList:
         return max(self.initial.size, int(self.positions(timetable, steps).max(initial=-1)) + 1)
 
     def as_carry(self, size: int, like: Any) -> TensorList:
-        """The list in a buffer for `size` elements. If it will grow to that, its length is traced."""
+        """The list in a buffer for `size` elements. If it will grow, its length is traced."""
         length = self.initial.size if size == self.initial.size else jnp.int32(self.initial.size)
         return replace(self.initial.dense(size, like), size=length, growable=False)
 

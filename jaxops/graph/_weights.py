@@ -110,7 +110,7 @@ def _size_sources(graph: Graph) -> set[Ref]:
 
 
 def changed_tensors(weights: Weights, values: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    """Those of `values` that differ from the file, in its dtypes. Equal elements keep their bits."""
+    """Those of `values` that differ from the file, in its dtypes. Equal elements keep all bits."""
     changed = {}
     for name, value in values.items():
         old, new = weights.stored[name].read(), np.asarray(value)
