@@ -62,7 +62,7 @@ def test_a_frame_that_lacks_a_part(loop, load, node):
 
 def test_an_enter_without_a_frame(loop, load):
     del loop.node("Enter_2").attr["frame_name"]
-    with refused("Enter_2.*frame"):
+    with refused("_2'.*(frame|loop)"):
         load()
 
 
@@ -107,6 +107,15 @@ def test_a_constant_that_misstates_its_size(graph, load, size, message):
     graph.output("y", graph.constant([1.0], "w"))
     graph.node("w").attr["value"].tensor.tensor_shape.dim[0].size = size
     with refused(f"'w'.*{message}"):
+        load()
+
+
+def test_constants_that_are_too_large_together(graph, load):
+    for name in ("a", "b", "c"):
+        graph.constant([1.0], name)
+        tensor = graph.node(name).attr["value"].tensor
+        tensor.tensor_content, tensor.tensor_shape.dim[0].size = b"", 2**31
+    with refused("max_bytes"):
         load()
 
 

@@ -124,6 +124,14 @@ def test_an_unwritten_list_takes_its_shape_from_the_op_that_reads_it(graph, load
     assert_array_equal(load()({})["y:0"], np.zeros((2, 4, 3)))
 
 
+def test_old_arrays_whose_flows_were_merged_are_not_confused(graph, load):
+    flow = graph.constant(0.0, "flow")
+    for size in (1, 2):
+        graph.op("TensorArraySizeV2", graph.op("TensorArrayV2", size, dtype=np.float32), flow)
+    with pytest.raises(jaxops.ModelError, match=r"'flow'.*two arrays"):
+        load()
+
+
 def test_a_write_past_the_end_names_the_node(graph, load):
     array, flow = new_array(graph, "V3", 2)
     flow = graph.op("TensorArrayWriteV3", array, 2, graph.placeholder("x"), flow, name="write")

@@ -39,6 +39,7 @@ def doubled(model):
         *KINDS,
         "saved_model_v1/saved_model.pbtxt",
         "saved_model_v2/saved_model.pb",
+        "checkpoint/checkpoint",
         "checkpoint/model.ckpt-7",
         "checkpoint/model.ckpt-7.meta",
         "checkpoint/model.ckpt-7.index",
@@ -210,9 +211,12 @@ def test_another_models_checkpoint(models):
         jaxops.load(models / "saved_model_v1")
 
 
-def test_weights_without_a_graph(models):
+@pytest.mark.parametrize("name", ["variables", "variables.index", "old.ckpt"])
+def test_weights_without_a_graph(models, name):
+    folder = models / "saved_model_v2/variables"
+    shutil.copy(folder / "variables.index", folder / "old.ckpt")
     with pytest.raises(jaxops.ModelError, match="weights but no graph"):
-        jaxops.load(models / "saved_model_v2/variables/variables")
+        jaxops.load(folder / name)
 
 
 @pytest.mark.parametrize(

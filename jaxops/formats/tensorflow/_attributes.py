@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.tensorflow._messages import DATA_TYPES, REFERENCE_OFFSET, Message
@@ -42,6 +43,11 @@ def decode_dtype(code: int) -> np.dtype:
     if DATA_TYPES.get(name) is None:
         raise ModelError(f"the data type DT_{name} is not supported")
     return np.dtype(DATA_TYPES[name])
+
+
+def is_inexact(code: int) -> bool:
+    dtype = DATA_TYPES.get(_TYPE_NAMES.get(code, ""))
+    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 
 def decode_shape(shape: Message) -> tuple[int | None, ...] | None:

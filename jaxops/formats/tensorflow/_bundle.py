@@ -12,11 +12,10 @@ from google.protobuf.message import DecodeError
 
 from jaxops.formats.tensorflow._attributes import decode_dtype, from_bytes, full_shape
 from jaxops.formats.tensorflow._messages import Message, message_class
-from jaxops.formats.tensorflow._parsing import read_file
+from jaxops.formats.tensorflow._parsing import TABLE_MAGIC, read_file
 from jaxops.graph._errors import ModelError
 from jaxops.graph._limits import Limits
 
-_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_SIZE = 48
 _LONGEST_KEY = 4096  # keys share prefixes, so a small index could otherwise hold gigabytes of them
 
@@ -72,7 +71,7 @@ class _Entry(NamedTuple):
 
 
 def _entries(table: bytes) -> Iterator[tuple[bytes, _Entry]]:
-    if len(table) < _FOOTER_SIZE or not table.endswith(_MAGIC):
+    if len(table) < _FOOTER_SIZE or not table.endswith(TABLE_MAGIC):
         raise ModelError("it is cut short, or is no index at all")
     _, position = _block_at(table, len(table) - _FOOTER_SIZE)
     end = 0

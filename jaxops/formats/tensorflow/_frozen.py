@@ -3,19 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 
-import jax.numpy as jnp
-
-from jaxops.formats.tensorflow._attributes import decode_shape
-from jaxops.formats.tensorflow._messages import DATA_TYPES
+from jaxops.formats.tensorflow._attributes import decode_shape, is_inexact
 from jaxops.formats.tensorflow._tracing import ROUTES, Tracer
 from jaxops.formats.tensorflow._variables import ASSIGNMENTS
 from jaxops.graph._ir import Kind, Node
 
-_INEXACT = {
-    code
-    for code, dtype in enumerate(DATA_TYPES.values())
-    if dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
-}
 _READ = re.compile(r"(^|/|:)(read|ReadVariableOp)(_\d+)?$")
 _FILLER = re.compile(r"(^|/|:)(zeros|ones)(_like)?(_\d+)?$")
 _LITERAL = re.compile(r"(^|/|:)(Const|params)(_\d+)?$")
@@ -52,7 +44,7 @@ def frozen_kinds(nodes: Mapping[str, Node]) -> dict[str, Kind]:
 
 def _is_floating_constant(node: Node) -> bool:
     is_constant = node.op_type == "Const" and "value" in node.attrs
-    return is_constant and node.attrs["value"].tensor.dtype in _INEXACT
+    return is_constant and is_inexact(node.attrs["value"].tensor.dtype)
 
 
 def _shape(constant: Node) -> tuple[int | None, ...]:

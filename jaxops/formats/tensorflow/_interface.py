@@ -22,12 +22,18 @@ _WITHOUT_RESULTS = re.compile(
     r"|LookupTable(Import|Insert).*|MakeIterator|Queue(Enqueue|Close).*|DisableCopyOnRead"
 )
 _TRAINING = re.compile(r"(Sparse)?Apply.*|.*Summary.*|Restore.*|Var(iable)?Is.*|IsVariable.*")
+_LOOPS = ("While", "StatelessWhile")  # each of whose values Python copies, used or not
 _TRAINING_SCOPE = re.compile(r"(.*/)?(gradients|save|report_uninitialized_\w+)(_\d+)?/")
 
 
 def choose_signature(meta_graph: Message, name: str | None) -> Message | None:
     """The signature asked for, or the default one, or `None` if the model has none."""
     names = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model_"))
+    if not names and meta_graph.object_graph_def.nodes:
+        raise ModelError(
+            "The SavedModel has no signature, so its graph computes nothing. Save it again with "
+            "`tf.saved_model.save(module, path, signatures=function)`."
+        )
     if name is None and len(names) > 1 and "serving_default" not in names:
         raise ModelError(f"The model has several signatures. Pass one of {names} as `signature`.")
     if name is None and names:
@@ -116,7 +122,8 @@ def _default_outputs(graph: Message) -> list[str]:
             return False
         is_upkeep = node.op in ASSIGNMENTS or _TRAINING.fullmatch(node.op) or source is None
         is_read = node.op in ("Identity", "ReadVariableOp") and source in VARIABLES
-        return not (has_variables and (is_upkeep or is_read))
+        is_leftover = node.op == "Exit" or (node.op == "Identity" and source in _LOOPS)
+        return not (has_variables and (is_upkeep or is_read or is_leftover))
 
     functions = {function.signature.name: function for function in graph.library.function}
     results = list(filter(is_result, ends)) or ends

@@ -83,7 +83,7 @@ class Checkpoint:
 
     def write(self, path: Path, constants: Constants, variables: Variables) -> None:
         prefix = Path(_CHECKPOINT_SUFFIX.sub("", str(path)))
-        in_folder = path.is_dir() or (self.given_as_folder and prefix == path)
+        in_folder = path.is_dir() or (self.given_as_folder and not path.suffix)
         prefix = path / self.name if in_folder else prefix
         files = self.bundle.files(variables) if self.bundle else {}
         files[".meta"] = self.graph.with_constants(constants)
@@ -102,6 +102,8 @@ Layout = Frozen | SavedModel | Checkpoint
 
 def open_model(path: Path, limits: Limits) -> Layout:
     """Reads the model that `path` is, holds or is a part of."""
+    if path.name == "checkpoint" and path.is_file() and any(path.parent.glob("*.index")):
+        path = path.parent
     file = _graph_file(path, limits)
     graph = GraphFile.read(file, limits)
     if graph.kind == "SavedModel":

@@ -235,7 +235,10 @@ def rewire_lists(nodes: Mapping[str, Node], overridden: Container[str]) -> dict[
             # Before V3 the first flow is a plain constant, which must become the array.
             array, first = tracer.producer(node, 0), tracer.producer(node, len(node.inputs) - 1)
             if array and first and first.op_type == "Const":
-                rewired[first.name] = Node(first.name, "Identity", IDENTITY, (Ref(array.name),))
+                start = Node(first.name, "Identity", IDENTITY, (Ref(array.name),))
+                if rewired.setdefault(first.name, start).inputs != start.inputs:
+                    shared = "it is the first flow of two arrays"
+                    rewired[first.name] = replace(start, inputs=(), problem=shared)
         elif node.op_type == "TensorListGetItem":
             rewired[node.name] = replace(node, inputs=node.inputs[:2])
         elif node.op_type == "TensorListSetItem":

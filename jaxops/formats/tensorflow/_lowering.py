@@ -1,9 +1,10 @@
 """Gives each raw node its op and its attributes."""
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -22,7 +23,7 @@ from jaxops.formats.tensorflow._messages import Message
 from jaxops.formats.tensorflow._ops import OPS
 from jaxops.graph import _ir
 from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import Kind, Node, Op, Role, Stored, literal_node, stored_node
+from jaxops.graph._ir import Kind, Node, Op, Role, Stored, stored_node
 from jaxops.graph._limits import Limits
 
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
@@ -67,6 +68,7 @@ class Lowering:
         constants: The stored name of each Const.
         kinds: The kind of each Const that is more than a constant, by stored name.
         variable: Gives a variable node's tensor, or raises `ModelError`.
+        declared_bytes: The size of each Const lowered so far.
     """
 
     rewired: Mapping[str, Node]
@@ -75,6 +77,7 @@ class Lowering:
     variable: Callable[[Node], Stored]
     overridden: Collection[str]
     limits: Limits
+    declared_bytes: dict[str, int] = field(default_factory=dict)
 
     def lower(self, nodes: Sequence[Node]) -> tuple[Node, ...]:
         lowered = []
@@ -120,12 +123,8 @@ class Lowering:
             return {}
         if op.role is Role.ENTER:
             given = decode_attributes(node.attrs, (), self.limits)
-            if not isinstance(given.get("frame_name"), str):
-                raise ModelError("it names no frame")
-            return {
-                "frame_name": given["frame_name"],
-                "is_constant": bool(given.get("is_constant")),
-            }
+            frame, is_constant = str(given.get("frame_name", "")), bool(given.get("is_constant"))
+            return {"frame_name": frame, "is_constant": is_constant}
         wanted, given = _keywords(op.function), node.attrs
         if node.op_type in _REDUNDANT_ATTRIBUTES:
             unwanted = _REDUNDANT_ATTRIBUTES[node.op_type] - wanted
@@ -136,12 +135,9 @@ class Lowering:
         if "value" not in node.attrs:
             raise ModelError("it has no value")
         tensor = node.attrs["value"].tensor
-        dtype = decode_dtype(tensor.dtype)
-        full_shape(tensor.tensor_shape, dtype, self.limits)
-        if dtype.hasobject:  # text, as for the message of an Assert, is never a weight
-            text = literal_node(node.name, decode_tensor(tensor, self.limits))
-            return replace(text, op_type="Const", after=node.after)
-        name = self.constants[node.name]
+        name, dtype = self.constants[node.name], decode_dtype(tensor.dtype)
+        shape = full_shape(tensor.tensor_shape, dtype, self.limits)
+        self.declared_bytes[name] = math.prod(shape) * dtype.itemsize
         read = partial(_read_constant, name, tensor, self.limits)
         stored = Stored(name, read, self.kinds.get(name, Kind.CONSTANT))
         return stored_node(node.name, "Const", stored, node.after)

@@ -25,6 +25,7 @@ _FIRST_FIELDS = {
 }
 _TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#.*+)*+(\w+)\s*[:{<]")
 _TEXT_TOKEN = re.compile(rb""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'|#.*|(\w+)|([{<])|([}>])""")
+TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")  # ends a LevelDB table
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -107,6 +108,11 @@ class GraphFile:
     @classmethod
     def read(cls, path: Path, limits: Limits) -> Self:
         data = read_file(path, limits)
+        if data.endswith(TABLE_MAGIC):
+            raise ModelError(
+                f"{str(path)!r} holds weights but no graph: it is a checkpoint's index, or a "
+                "checkpoint in TensorFlow's oldest format. Export a SavedModel or a frozen graph."
+            )
         start = _TEXT_START.match(data)
         kinds = [kind for kind, fields in _FIRST_FIELDS.items() if start and start[1] in fields]
         readings = [parse_text(data, kinds[0], path)] if kinds else _binary_readings(data)
@@ -128,10 +134,12 @@ class GraphFile:
         changed = {}
         for name, place, node in _nodes(message):
             if name in values and node.op == "Const":
-                tensor, content = node.attr["value"].tensor, values[name].tobytes()
-                if content != decode_tensor(tensor, self.limits).tobytes():
+                tensor, value = node.attr["value"].tensor, values[name]
+                old = decode_tensor(tensor, self.limits)
+                # Another graph of the same SavedModel may use the name for something else.
+                if (old.shape, old.dtype) == (value.shape, value.dtype):
                     new = type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
-                    new.tensor_content = content
+                    new.tensor_content = value.tobytes()
                     tensor.CopyFrom(new)
                     changed[place] = new
         if self.text is None:

@@ -12,12 +12,13 @@ from jaxops.formats.tensorflow._layouts import open_model
 from jaxops.formats.tensorflow._lists import rewire_lists
 from jaxops.formats.tensorflow._lowering import ALL_OPS, Lowering
 from jaxops.formats.tensorflow._messages import Message, message_class
+from jaxops.formats.tensorflow._ops._bounds import rewire_slices
 from jaxops.formats.tensorflow._parsing import GraphFile
 from jaxops.formats.tensorflow._restoring import Variables
 from jaxops.formats.tensorflow._variables import VARIABLES
 from jaxops.graph._errors import ModelError
 from jaxops.graph._ir import Node, walk
-from jaxops.graph._limits import Limits
+from jaxops.graph._limits import Limits, check_bytes
 from jaxops.graph._source import Source
 
 
@@ -35,23 +36,24 @@ def read(
 
     raw = _by_name(interface.nodes)
     variables = Variables(meta_graph, raw, layout.bundle)
-    kinds = {} if variables.has_weights else frozen_kinds(raw)
+    kinds = {} if variables.has_floats else frozen_kinds(raw)
     lowering = Lowering(
-        rewired=rewire_lists(raw, overridden),
+        rewired=rewire_lists(raw, overridden) | rewire_slices(raw, overridden),
         constants=inliner.constants,
         kinds={inliner.constants[name]: kinds[name] for name in kinds if name in inliner.constants},
         variable=variables.stored,
         overridden=overridden,
         limits=limits,
     )
-    keys = variables.keys
+    nodes, keys = lowering.lower(interface.nodes), variables.keys
+    check_bytes(limits, [sum(lowering.declared_bytes.values())], np.uint8, "What the graph stores")
 
     def write(path: Path, values: Mapping[str, np.ndarray]) -> None:
         constants = {name: value for name, value in values.items() if name not in keys}
         layout.write(path, constants, {keys[name]: values[name] for name in values if name in keys})
 
-    nodes, names, inputs, outputs, specs = interface
-    return Source(layout.format, lowering.lower(nodes), names, inputs, outputs, write, specs)
+    _, names, inputs, outputs, specs = interface
+    return Source(layout.format, nodes, names, inputs, outputs, write, specs)
 
 
 def _serving_graph(file: GraphFile) -> tuple[Message, Message]:

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-import jax.numpy as jnp
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from jaxops.formats.tensorflow._attributes import decode_dtype, decode_shape
+from jaxops.formats.tensorflow._attributes import decode_dtype, decode_shape, is_inexact
 from jaxops.formats.tensorflow._bundle import Bundle, slice_key
 from jaxops.formats.tensorflow._functions import split_tensor_name
 from jaxops.formats.tensorflow._messages import Message, message_class
@@ -26,7 +25,7 @@ class Variables:
 
     Attributes:
         keys: Each variable's key in the checkpoint, by stored name.
-        has_weights: Whether any variable is trainable.
+        has_floats: Whether any variable holds floats. If none does, the graph was frozen.
     """
 
     def __init__(
@@ -48,7 +47,7 @@ class Variables:
         self.keys = {self._names[node]: key for node, key in keys.items()}
         self._trainable = _trainable_variables(meta_graph)
         self._trainable |= {n for n, key in keys.items() if key in saved and saved[key].trainable}
-        self.has_weights = not self._trainable.isdisjoint(variables)
+        self.has_floats = any(_holds_floats(nodes[name]) for name in variables)
 
     def stored(self, node: Node) -> Stored:
         """The tensor behind a raw variable node."""
@@ -68,8 +67,12 @@ class Variables:
             raise ModelError("it is a variable of strings, which JAX cannot compute with")
         shape = decode_shape(node.attrs["shape"].shape) if "shape" in node.attrs else None
         read = partial(_read, self._bundle, self.keys[name], name, shape, dtype)
-        is_weight = node.name in self._trainable and jnp.issubdtype(dtype, jnp.inexact)
+        is_weight = node.name in self._trainable and _holds_floats(node)
         return Stored(name, read, Kind.WEIGHT if is_weight else Kind.STATE)
+
+
+def _holds_floats(variable: Node) -> bool:
+    return "dtype" in variable.attrs and is_inexact(variable.attrs["dtype"].type)
 
 
 def _read(
