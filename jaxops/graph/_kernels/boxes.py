@@ -1,32 +1,35 @@
 """Choosing among boxes that overlap."""
 
-from collections.abc import Callable
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 
 from jaxops.graph._values import Tensor
 
 
-def intersection_over_union(boxes: Tensor) -> Callable[[Tensor], Tensor]:
+def _overlap(low: Tensor, high: Tensor, index: Tensor) -> Tensor:
+    areas = jnp.prod(high - low, axis=1)
+    sides = jnp.minimum(high, high[index]) - jnp.maximum(low, low[index])
+    common = jnp.prod(jnp.maximum(sides, 0), axis=1)
+    return jnp.where(common > 0, common / (areas + areas[index] - common), 0)
+
+
+def intersection_over_union(boxes: Tensor) -> Partial:
     """A function from an index to that box's overlap with all `boxes`.
 
     A row of `boxes` is two opposite corners. A box without area overlaps nothing.
     """
-    boxes = lax.stop_gradient(jnp.asarray(boxes))
-    low, high = jnp.minimum(boxes[:, :2], boxes[:, 2:]), jnp.maximum(boxes[:, :2], boxes[:, 2:])
-    areas = jnp.prod(high - low, axis=1)
-
-    def overlap(index: Tensor) -> Tensor:
-        sides = jnp.minimum(high, high[index]) - jnp.maximum(low, low[index])
-        common = jnp.prod(jnp.maximum(sides, 0), axis=1)
-        return jnp.where(common > 0, common / (areas + areas[index] - common), 0)
-
-    return overlap
+    first, second = boxes[:, :2], boxes[:, 2:]
+    return Partial(_overlap, jnp.minimum(first, second), jnp.maximum(first, second))
 
 
+# Its callers cannot be compiled, and without `jit` each call would compile the loop afresh.
+@partial(jax.jit, static_argnames="limit")
 def non_max_suppression(
-    overlap: Callable[[Tensor], Tensor],
+    overlap: Partial,
     scores: Tensor,
     limit: int,
     overlap_threshold: Tensor | float,
@@ -43,7 +46,7 @@ def non_max_suppression(
         The chosen indices and their scores, both zero-padded to `min(limit, len(scores))`, and
         how many were chosen.
     """
-    scores = lax.stop_gradient(jnp.asarray(scores))
+    overlap, scores = lax.stop_gradient((overlap, scores))
     limit = max(min(limit, len(scores)), 0)
     start = jnp.zeros(limit, jnp.int32), jnp.zeros(limit, scores.dtype), jnp.int32(0)
     if limit == 0:

@@ -57,6 +57,12 @@ def local_response_norm(
     return (x * (bias + alpha * squares) ** -beta).astype(x.dtype)
 
 
+def adjust_contrast(images: Tensor, factor: Tensor | float) -> Tensor:
+    """Scales each pixel's distance from its channel's mean. Channels come last."""
+    mean = jnp.mean(images, axis=(-3, -2), keepdims=True)
+    return ((images - mean) * factor + mean).astype(images.dtype)
+
+
 def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """The loss of each row, for `labels` that are probabilities along the last axis."""
     return -jnp.sum(labels * jax.nn.log_softmax(logits), axis=-1)

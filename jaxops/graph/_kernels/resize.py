@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.layers import along, widen
 from jaxops.graph._values import Tensor, namespace
 
@@ -59,10 +60,11 @@ def positions(old: int, new: int, convention: str, scale: float | None = None) -
 
 def nearest(x: Tensor, axis: int, at: np.ndarray, rounding: str = "floor") -> Tensor:
     """The samples nearest to the positions `at`. `rounding` is one of ONNX's nearest modes."""
-    if rounding not in _ROUNDINGS:
-        raise ValueError(f"the rounding {rounding!r} is not one of {list(_ROUNDINGS)}")
-    indices = np.clip(_ROUNDINGS[rounding](at.astype(float)), 0, x.shape[axis] - 1)
-    return jnp.take(x, indices.astype(np.int32), axis, mode="clip")
+    rounded, old = choose("the rounding", rounding, _ROUNDINGS)(at.astype(float)), x.shape[axis]
+    indices = np.clip(rounded, 0, old - 1).astype(np.int32)
+    if old and np.array_equal(indices, np.arange(old).repeat(len(at) // old)):
+        return jnp.repeat(x, len(at) // old, axis)  # its gradient is a sum, and not a scatter
+    return jnp.take(x, indices, axis, mode="clip")
 
 
 def triangle(distance: np.ndarray) -> np.ndarray:
@@ -111,6 +113,7 @@ def weighted_taps(x: Tensor, axis: int, taps: np.ndarray, weights: np.ndarray) -
     x, axis = widen(x), axis % x.ndim
     taps, weights = np.clip(taps, 0, x.shape[axis] - 1).astype(np.int32), weights.astype(x.dtype)
     if taps.shape[1] > 4:
+        check_resized(x, {axis: taps.size})
         picked = jnp.take(x, taps, axis, mode="clip")
         return jnp.sum(picked * along(weights, axis, x.ndim), axis + 1)
     # A few separate gathers fuse with their sum; one large gather is written to memory.

@@ -12,12 +12,16 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from jaxops.graph._values import Tensor, is_static, namespace, require
+from jaxops.graph._limits import check_nodes
+from jaxops.graph._values import STATIC_LIMIT, Tensor, active_limits, is_static, namespace, require
 
 
 def integers(values: Tensor) -> tuple[int, ...]:
     """A static scalar, vector or list as Python integers."""
-    return tuple(int(value) for value in np.ravel(values))
+    values = np.ravel(values)
+    if values.size > STATIC_LIMIT:
+        raise ValueError(f"{values.size:,} numbers are too many to be sizes or axes")
+    return tuple(map(int, values.tolist()))
 
 
 def integer(value: Tensor) -> int:
@@ -75,25 +79,34 @@ def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return namespace(*parts, shape=[sum(part.size for part in parts)]).stack(parts, axis)
 
 
+def check_parts(count: int) -> None:
+    """Each result of an op costs as much to trace as a node does."""
+    check_nodes(active_limits.get(), count, "cut into its parts, the tensor")
+
+
 def split(x: Tensor, parts: int | Sequence[int] | np.ndarray, axis: Tensor) -> tuple[Tensor, ...]:
     """Cuts `x` into a number of equal `parts`, or into parts of those sizes (one may be -1)."""
     axis = axis_index(axis, x.ndim)
     total = x.shape[axis]
     if isinstance(parts, int):
-        if parts < 1 or total % parts or parts > max(total, 2**16):
+        check_parts(parts)
+        if parts < 1 or total % parts:
             raise ValueError(f"an axis of size {total} does not split into {parts} equal parts")
-        parts = [total // parts] * parts
-    lengths = integers(parts)
-    lengths = sizes([total - sum(lengths) - 1 if n == -1 else n for n in lengths])
-    if sum(lengths) != total:
-        raise ValueError(f"an axis of size {total} does not split into {list(integers(parts))}")
+        lengths = [total // parts] * parts
+    else:
+        given = integers(parts)
+        rest = total - sum(given) - 1
+        lengths = sizes([rest if size == -1 else size for size in given])
+        if sum(lengths) != total:
+            raise ValueError(f"an axis of size {total} does not split into {list(given)}")
     if is_static(x):
         return tuple(np.split(x, list(itertools.accumulate(lengths[:-1])), axis))
     return tuple(lax.split(x, lengths, axis))
 
 
 def unstack(x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
-    return tuple(part.squeeze(axis) for part in split(x, [1] * x.shape[axis], axis))
+    check_parts(x.shape[axis])
+    return tuple(np.moveaxis(x, axis, 0)) if is_static(x) else jnp.unstack(x, axis=axis)
 
 
 def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:

@@ -141,9 +141,7 @@ OPS = {
     "LogicalAnd": Op(binary("logical_and"), role=Role.AND),
     "Maximum": Op(elementwise.maximum),
     "Minimum": Op(elementwise.minimum),
-    "MulNoNan": Op(
-        lambda x, y: jnp.where(y == 0, 0, jnp.where(jnp.isfinite(x) | (y != 0), x, 0) * y)
-    ),
+    "MulNoNan": Op(lambda x, y: jnp.where(jnp.isfinite(x) | (y != 0), x, 0) * y),
     "NotEqual": Op(partial(_compare, "not_equal")),
     "PopulationCount": Op(lambda x: lax.population_count(x).astype(np.uint8)),
     "Pow": Op(_power),

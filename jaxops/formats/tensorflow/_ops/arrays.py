@@ -6,9 +6,10 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.formats.tensorflow._ops._attributes import INT32, channel_axis, choose
+from jaxops.formats.tensorflow._ops._attributes import INT32, channel_axis
 from jaxops.graph._ir import Op, Role
 from jaxops.graph._kernels import indexing, shapes
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.shapes import integer, integers
 from jaxops.graph._values import Tensor, canonical, namespace
 
@@ -78,8 +79,23 @@ def _batch_blocks(
     return move(x, [block_size] * 2, pairs)
 
 
+def _map_axes(axes: Tensor, *, src_format: str = "NHWC", dst_format: str = "NCHW") -> Tensor:
+    return indexing.gather(np.asarray([*map(dst_format.index, src_format)], axes.dtype), axes)
+
+
+def _permute_entries(x: Tensor, *, src_format: str = "NHWC", dst_format: str = "NCHW") -> Tensor:
+    """`x` has an entry for every axis, or only for the spatial ones."""
+    source, target = (
+        [name for name in layout if len(x) == len(layout) or name not in "NC"]
+        for layout in (src_format, dst_format)
+    )
+    return indexing.gather(x, np.asarray([*map(source.index, target)], INT32))
+
+
 OPS = {
     "BroadcastArgs": Op(_broadcast_shapes, static=(0, 1)),
+    "DataFormatDimMap": Op(_map_axes),
+    "DataFormatVecPermute": Op(_permute_entries),
     "Rank": Op(lambda x: np.asarray(x.ndim, INT32), role=Role.SHAPE),
     "Shape": Op(_shape, role=Role.SHAPE),
     "ShapeN": Op(

@@ -1,11 +1,12 @@
 """Bounding boxes: suppressing those that overlap, and drawing them."""
 
-from collections.abc import Callable
+import operator
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxops.formats.tensorflow._ops._attributes import INT32
 from jaxops.graph._ir import Op
@@ -22,7 +23,7 @@ _COLOURS = np.asarray(
 
 
 def _suppress(
-    overlap: Callable[[Tensor], Tensor], scores: Tensor, limit: Tensor, *bounds: Tensor, pad: bool
+    overlap: Partial, scores: Tensor, limit: Tensor, *bounds: Tensor, pad: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The chosen indices, their scores and their number."""
     indices, kept, count = non_max_suppression(overlap, scores, integer(limit), *bounds)
@@ -42,7 +43,7 @@ def _nms_v4(*inputs: Tensor, pad_to_max_output_size: bool = False) -> Tensor:
 
 
 def _nms_with_overlaps(overlaps: Tensor, *inputs: Tensor) -> Tensor:
-    return _suppress(lambda index: jnp.asarray(overlaps)[:, index], *inputs, pad=False)[0]
+    return _suppress(Partial(operator.getitem, overlaps.T), *inputs, pad=False)[0]
 
 
 def _combined_nms(

@@ -63,5 +63,6 @@ OPS = {
     # TensorFlow marks where it lacks a derivative. JAX does not lack it.
     "PreventGradient": Op(lambda x, *, message="": x),
     "Print": Op(_print),
+    "PrintV2": Op(lambda text, *, output_stream="stderr", end="\n": ()),
     "StopGradient": Op(lambda x: x if is_static(x) else lax.stop_gradient(x)),
 }

@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxops.graph._ir import Op
 from jaxops.graph._kernels.elementwise import divide_no_nan
+from jaxops.graph._kernels.layers import adjust_contrast
 from jaxops.graph._values import Tensor
 
 
@@ -46,13 +47,8 @@ def _adjust_saturation(rgb: Tensor, factor: Tensor) -> Tensor:
     return _mix(hue, value, (saturation * factor).clip(0, 1) * value).astype(rgb.dtype)
 
 
-def _adjust_contrast(images: Tensor, factor: Tensor) -> Tensor:
-    mean = jnp.mean(images, axis=(-3, -2), keepdims=True)
-    return ((images - mean) * factor + mean).astype(images.dtype)
-
-
 OPS = {
-    "AdjustContrastv2": Op(_adjust_contrast),
+    "AdjustContrastv2": Op(adjust_contrast),
     "AdjustHue": Op(_adjust_hue),
     "AdjustSaturation": Op(_adjust_saturation),
     "HSVToRGB": Op(_hsv_to_rgb),

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import conv
-from jaxops.formats.tensorflow._ops._attributes import INT64, Integers, channel_axis, choose
+from jaxops.formats.tensorflow._ops._attributes import INT64, Integers, channel_axis
 from jaxops.graph._ir import Op, Role
 from jaxops.graph._kernels import indexing, shapes
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.elementwise import cast
 from jaxops.graph._kernels.reductions import extremes
 from jaxops.graph._kernels.shapes import integers
@@ -20,18 +21,24 @@ from jaxops.graph._values import Tensor, canonical, namespace
 
 def _spatial(values: Sequence[Any], data_format: str, name: str, neutral: Any = 1) -> tuple:
     """An attribute that has an entry for every axis, without those for the batch and channels."""
-    rest = list(values)
+    rest, channels = list(values), channel_axis(data_format)
     if len(rest) != len(data_format):
         raise ValueError(f"{name} is {rest}, but needs an entry for each axis of {data_format!r}")
-    if (rest.pop(-1 if data_format.endswith("C") else 1), rest.pop(0)) != (neutral, neutral):
+    if (rest.pop(channels), rest.pop(0)) != (neutral, neutral):
         raise ValueError(f"{name} is {list(values)}, but must be {neutral} for batch and channels")
     return tuple(rest)
 
 
 def _layout(
-    x: Tensor, strides: Integers, padding: str, explicit: Integers, data_format: str
+    x: Tensor,
+    spans: Integers,
+    strides: Integers,
+    padding: str,
+    explicit: Integers,
+    data_format: str,
 ) -> dict[str, Any]:
-    """The keywords that every function of `jaxops.conv` takes."""
+    """The keywords that every function of `jaxops.conv` takes, for windows that cover `spans`."""
+    namespace(x, shape=spans)
     pairs = list(zip(explicit[::2], explicit[1::2]))
     if choose("padding", padding, {"SAME": False, "VALID": False, "EXPLICIT": True}):
         namespace(x, shape=[size + sum(pair) for size, pair in zip(x.shape, pairs)])
@@ -55,9 +62,10 @@ def _convolve(
     dilations: Integers,
 ) -> Tensor:
     """A convolution, or given its input's `sizes` its transpose. The shapes imply the groups."""
-    options = _layout(x, strides, padding, explicit, data_format)
-    options["dilation"] = _spatial(dilations, data_format, "dilations")
-    channels = -1 if data_format.endswith("C") else 1
+    dilation = _spatial(dilations, data_format, "dilations")
+    spans = tuple((taps - 1) * rate + 1 for taps, rate in zip(kernel.shape, dilation))
+    options = _layout(x, spans, strides, padding, explicit, data_format) | {"dilation": dilation}
+    channels = channel_axis(data_format)
     if sizes is None:
         return conv.conv(x, kernel, groups=max(x.shape[channels] // kernel.shape[-2], 1), **options)
     shape = shapes.sizes(sizes)
@@ -77,7 +85,6 @@ def _convolution(rank: int, *, depthwise: bool = False, transposed: bool = False
         data_format: str = "NHWC" if rank == 2 else "NDHWC",
         dilations: Integers = (1,) * (rank + 2),
     ) -> Tensor:
-        channel_axis(data_format)
         sizes, kernel, x = inputs if transposed else (None, *inputs[::-1])
         if depthwise:
             kernel = kernel.reshape(*kernel.shape[:-2], 1, -1)
@@ -126,14 +133,14 @@ def _max_pool(
             x[..., None], (*ksize, 1), (*strides, 1), padding=padding, data_format="NDHWC"
         )
         return pooled[..., 0]
-    options = _layout(x, strides, padding, explicit_paddings, data_format)
+    options = _layout(x, ksize, strides, padding, explicit_paddings, data_format)
     return conv.max_pool(x, _spatial(ksize, data_format, "ksize"), **options)
 
 
 def _avg_pool(
     x: Tensor, *, ksize: Integers, strides: Integers, padding: str, data_format: str = "NHWC"
 ) -> Tensor:
-    options = _layout(x, strides, padding, (), data_format)
+    options = _layout(x, ksize, strides, padding, (), data_format)
     return conv.avg_pool(x, _spatial(ksize, data_format, "ksize"), **options)
 
 

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.formats.tensorflow._ops._attributes import INT32, INT64, choose
+from jaxops.formats.tensorflow._ops._attributes import INT32, INT64
 from jaxops.graph._ir import Op, Role
 from jaxops.graph._kernels import indexing, shapes
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.elementwise import cast
 from jaxops.graph._kernels.shapes import integer
 from jaxops.graph._values import Tensor, is_static, namespace, require
@@ -96,13 +97,11 @@ def _one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: i
 
 
 def _partition(x: Tensor, partitions: Tensor, *, num_partitions: int) -> tuple[Tensor, ...]:
-    if num_partitions > 2**16:
-        raise ValueError(f"{num_partitions:,} partitions are too many")
+    shapes.check_parts(num_partitions)
     indexing.check_indices(partitions, num_partitions, negative=False)
     rows = x.reshape(partitions.size, *x.shape[partitions.ndim :])
-    return tuple(
-        indexing.gather(rows, np.flatnonzero(partitions == k)) for k in range(num_partitions)
-    )
+    grouped = indexing.gather(rows, np.argsort(partitions, axis=None, kind="stable"))
+    return shapes.split(grouped, np.bincount(partitions.ravel(), minlength=num_partitions), 0)
 
 
 def _stitch(*inputs: Tensor) -> Tensor:

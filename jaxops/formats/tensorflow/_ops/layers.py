@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.tensorflow._ops import convolution
-from jaxops.formats.tensorflow._ops._attributes import Integers, channel_axis, choose
+from jaxops.formats.tensorflow._ops._attributes import Integers, channel_axis
 from jaxops.formats.tensorflow._ops.arrays import mirror_pad
 from jaxops.formats.tensorflow._ops.resampling import resize_bilinear
 from jaxops.graph._ir import Op
 from jaxops.graph._kernels import elementwise, indexing, layers
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._values import Tensor
 
 

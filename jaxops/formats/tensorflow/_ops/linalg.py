@@ -7,11 +7,12 @@ import numpy as np
 from jax import lax
 
 from jaxops import linalg
-from jaxops.formats.tensorflow._ops._attributes import INT32, choose
+from jaxops.formats.tensorflow._ops._attributes import INT32
 from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import shapes
+from jaxops.graph._kernels import matrices, shapes
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._kernels.layers import matmul
+from jaxops.graph._kernels.layers import matmul, widen
 from jaxops.graph._kernels.shapes import integer, integers
 from jaxops.graph._values import Tensor, namespace
 
@@ -24,15 +25,34 @@ _ALIGNMENTS = {
 }
 
 
-def _adjoint(a: Tensor, wanted: bool = True) -> Tensor:
-    return a.conj().mT if wanted else a
-
-
 def _batch_matmul(
     a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = False, Tout: np.dtype | None = None
 ) -> Tensor:
     a, b = (a, b) if Tout is None else (cast(a, Tout), cast(b, Tout))
-    return matmul(_adjoint(a, adj_x), _adjoint(b, adj_y))
+    return matmul(matrices.adjoint(a, adj_x), matrices.adjoint(b, adj_y))
+
+
+def _widening_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    a_is_sparse: bool = False,
+    b_is_sparse: bool = False,
+) -> Tensor:
+    """The matrices are dense, whatever the hints say, and may be in bfloat16."""
+    return matmul(widen(a), widen(b), transpose_a=transpose_a, transpose_b=transpose_b)
+
+
+def _tridiagonal_solve(
+    bands: Tensor, b: Tensor, *, partial_pivoting: bool = True, perturb_singular: bool = False
+) -> Tensor:
+    """Pivoting changes only the rounding, so it is left to JAX."""
+    if perturb_singular:
+        raise ValueError("perturb_singular is not supported")
+    above, main, below = jnp.unstack(bands, axis=-2)
+    return lax.linalg.tridiagonal_solve(below.at[..., 0].set(0), main, above.at[..., -1].set(0), b)
 
 
 def _band(rows: int, columns: int, k: Tensor, align: str) -> tuple[np.ndarray, ...]:
@@ -87,19 +107,9 @@ def _tensor_diag(x: Tensor) -> Tensor:
     return namespace(x, shape=x.shape * 2).diag(x.ravel()).reshape(x.shape * 2)
 
 
-def _tensor_diag_part(x: Tensor) -> Tensor:
-    half = x.shape[: x.ndim // 2]
-    return jnp.diagonal(x.reshape(np.prod(half), np.prod(half))).reshape(half)
-
-
-def _band_part(x: Tensor, below: Tensor, above: Tensor) -> Tensor:
-    offset = jnp.arange(x.shape[-1]) - jnp.arange(x.shape[-2])[:, None]
-    return jnp.where(((below < 0) | (-offset <= below)) & ((above < 0) | (offset <= above)), x, 0)
-
-
 def _from_lower(a: Tensor) -> Tensor:
     """The Hermitian matrix that has the lower triangle of `a`."""
-    return jnp.tril(a) + _adjoint(jnp.tril(a, -1))
+    return jnp.tril(a) + matrices.adjoint(jnp.tril(a, -1))
 
 
 def _lu(a: Tensor, *, output_idx_type: np.dtype = INT32) -> tuple[Tensor, Tensor]:
@@ -116,8 +126,7 @@ def _svd(a: Tensor, *, compute_uv: bool = True, full_matrices: bool = False) -> 
     if not compute_uv:
         nothing = np.zeros(0, a.dtype)
         return jnp.linalg.svdvals(a).astype(a.dtype), nothing, nothing
-    left, values, right = jnp.linalg.svd(a, full_matrices)
-    return values.astype(a.dtype), left, _adjoint(right)
+    return matrices.svd(a, full_matrices)
 
 
 def _qr(a: Tensor, *, full_matrices: bool = False) -> tuple[Tensor, ...]:
@@ -125,16 +134,8 @@ def _qr(a: Tensor, *, full_matrices: bool = False) -> tuple[Tensor, ...]:
 
 
 def _triangular_solve(a: Tensor, b: Tensor, *, lower: bool = True, adjoint: bool = False) -> Tensor:
+    b = b.reshape((1,) * (a.ndim - b.ndim) + b.shape)  # or it could pass for a batch of vectors
     return linalg.triangular_solve(a, b, lower=lower, adjoint=adjoint)
-
-
-def _least_squares(a: Tensor, b: Tensor, ridge: Tensor, *, fast: bool = True) -> Tensor:
-    if not fast:  # TensorFlow's slow path has no regulariser
-        return jnp.linalg.pinv(a) @ b
-    damping = ridge.astype(a.dtype) * jnp.eye(min(a.shape[-2:]), dtype=a.dtype)
-    if a.shape[-2] >= a.shape[-1]:
-        return linalg.solve(_adjoint(a) @ a + damping, _adjoint(a) @ b)
-    return _adjoint(a) @ linalg.solve(a @ _adjoint(a) + damping, b)
 
 
 OPS = {
@@ -144,10 +145,11 @@ OPS = {
     "Cross": Op(lambda a, b: jnp.cross(a, b)),
     "Einsum": Op(lambda *operands, equation: jnp.einsum(equation, *operands), role=Role.PRODUCT),
     "MatMul": Op(matmul, role=Role.PRODUCT),
+    "SparseMatMul": Op(_widening_matmul, role=Role.PRODUCT),
     # Diagonals
     "Diag": Op(_tensor_diag),
-    "DiagPart": Op(_tensor_diag_part),
-    "MatrixBandPart": Op(_band_part),
+    "DiagPart": Op(matrices.tensor_diagonal),
+    "MatrixBandPart": Op(matrices.band_part),
     "MatrixDiag": Op(lambda x: _diag(x, 0, -1, -1, np.zeros((), x.dtype))),
     "MatrixDiagPart": Op(lambda x: jnp.diagonal(x, axis1=-2, axis2=-1)),
     "MatrixDiagPartV2": Op(partial(_diag_part, align="LEFT_LEFT"), static=(1,)),
@@ -162,11 +164,12 @@ OPS = {
     "LogMatrixDeterminant": Op(lambda a: tuple(x.astype(a.dtype) for x in linalg.slogdet(a))),
     "Lu": Op(_lu),
     "MatrixDeterminant": Op(lambda a: linalg.det(a)),
-    "MatrixInverse": Op(lambda a, *, adjoint=False: linalg.inv(_adjoint(a, adjoint))),
-    "MatrixSolve": Op(lambda a, b, *, adjoint=False: linalg.solve(_adjoint(a, adjoint), b)),
-    "MatrixSolveLs": Op(_least_squares),
+    "MatrixInverse": Op(lambda a, *, adjoint=False: linalg.inv(matrices.adjoint(a, adjoint))),
+    "MatrixSolve": Op(lambda a, b, *, adjoint=False: linalg.solve(matrices.adjoint(a, adjoint), b)),
+    "MatrixSolveLs": Op(partial(matrices.least_squares, fast=True)),
     "MatrixTriangularSolve": Op(_triangular_solve),
     "Qr": Op(_qr),
     "SelfAdjointEigV2": Op(_eigh),
     "Svd": Op(_svd),
+    "TridiagonalSolve": Op(_tridiagonal_solve),
 }

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.formats.tensorflow._ops._attributes import FLOAT32, choose
+from jaxops.formats.tensorflow._ops._attributes import FLOAT32
 from jaxops.graph._ir import Op
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.elementwise import cast, clip
 from jaxops.graph._kernels.layers import along
 from jaxops.graph._values import Tensor

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.formats.tensorflow._ops._attributes import FLOAT32, INT32, choose
+from jaxops.formats.tensorflow._ops._attributes import FLOAT32, INT32
 from jaxops.graph._ir import Op
 from jaxops.graph._kernels import indexing, resize
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.elementwise import cast
 from jaxops.graph._kernels.layers import widen
 from jaxops.graph._kernels.shapes import integers

@@ -1,5 +1,6 @@
 """Reductions over groups of rows, histograms, and sparse tensors."""
 
+import math
 from functools import partial
 
 import jax
@@ -74,8 +75,8 @@ def _dense_bincount(
     if binary_output or not weights.size:
         weights = jnp.ones(x.shape, weights.dtype)
     namespace(weights, shape=(*x.shape[:-1], *shapes.sizes(size)))
-    count = lambda x, weights: _unsorted("sum", weights, x, size)  # noqa: E731
-    counts = (jax.vmap(count) if x.ndim == 2 else count)(x, weights)
+    count = partial(_unsorted, "sum", segments=size)
+    counts = (jax.vmap(count) if x.ndim == 2 else count)(weights, x)
     return jnp.minimum(counts, 1) if binary_output else counts
 
 
@@ -106,6 +107,27 @@ def _sparse_matmul(
     picked = indexing.gather(b.conj().T if adjoint_b else b, indices[:, column])
     terms = (values.conj() if adjoint_a else values)[:, None] * picked
     return _unsorted("sum", terms, indices[:, row], shape[row])
+
+
+def _sparse_reshape(indices: Tensor, old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    shape = np.broadcast_to(False, shapes.sizes(old)).reshape(shapes.integers(new)).shape
+    if math.prod(shape) > np.iinfo(indices.dtype).max:
+        raise ValueError(f"a sparse tensor of shape {shape} needs JAX's 64-bit mode")
+    flat = jnp.ravel_multi_index(tuple(indices.T), shapes.sizes(old), mode="clip")
+    return jnp.stack(jnp.unravel_index(flat, shape), axis=1), np.asarray(shape, new.dtype)
+
+
+def _fill_empty_rows(
+    indices: Tensor, values: Tensor, shape: Tensor, default: Tensor
+) -> tuple[Tensor, ...]:
+    """The new indices and values, which rows were empty, and where each old entry went."""
+    namespace(indices, shape=(shapes.sizes(shape)[0], len(shape)))
+    empty = np.bincount(indices[:, 0], minlength=shape[0]) == 0
+    added = np.pad(np.argwhere(empty), [(0, 0), (0, len(shape) - 1)])
+    every = np.concatenate([indices, added])
+    order = np.argsort(every[:, 0], kind="stable")
+    filled = shapes.concatenate([values, shapes.broadcast_to(default, len(added))], 0)
+    return every[order], indexing.gather(filled, order), empty, np.argsort(order)[: len(indices)]
 
 
 def _ctc_greedy_decode(
@@ -142,6 +164,8 @@ OPS = {
     "CTCGreedyDecoder": Op(_ctc_greedy_decode),
     "DenseBincount": Op(_dense_bincount, static=(1,)),
     "HistogramFixedWidth": Op(_histogram, static=(2,)),
+    "SparseFillEmptyRows": Op(_fill_empty_rows, static=(0, 2)),
+    "SparseReshape": Op(_sparse_reshape, static=(1, 2)),
     "SparseTensorDenseAdd": Op(lambda at, values, shape, b: scatter_into("add", b, at, values)),
     "SparseTensorDenseMatMul": Op(_sparse_matmul, static=(2,)),
     "SparseToDense": Op(_to_dense, static=(1,)),
