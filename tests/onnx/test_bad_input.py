@@ -2,6 +2,7 @@
 
 import contextlib
 
+import jax
 import numpy as np
 import onnx
 import pytest
@@ -104,7 +105,7 @@ def test_a_declared_petabyte(sparse, tmp_path):
 )
 def test_a_computed_petabyte(proto, tmp_path):
     with pytest.raises(jaxops.ModelError, match="max_bytes"):
-        jaxops.load(save(proto, tmp_path))({"x": X})
+        jaxops.load(save(proto, tmp_path))({"x": X}, key=jax.random.key(0))
 
 
 def chain(levels, calls):

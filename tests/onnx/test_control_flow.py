@@ -77,6 +77,16 @@ def test_loop_whose_value_grows(tmp_path):
     check(parse(text), tmp_path, {"x": normal(2)})
 
 
+def test_loop_whose_counter_is_a_vector(tmp_path):
+    text = """g (float[4, 2] x) => (float[3, 1, 2] y) <int64[1] three = {3}> {
+        y = Loop(three, "") <body = step (int64[1] i, bool[1] c) => (bool[1] d, float[1, 2] row) {
+            d = Identity(c)
+            row = Gather(x, i)
+        }>
+    }"""
+    check(parse(text), tmp_path, {"x": normal(4, 2)})
+
+
 def test_loop_over_a_sequence(tmp_path):
     text = """g (float[4, 3] x) => (float[4, 3] y) <int64 last = {-1}> {
         rows = SplitToSequence <keepdims = 0> (x)

@@ -1,6 +1,7 @@
 """Weights, their names, external data and saving."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
@@ -116,6 +117,15 @@ def test_saving_a_copy_leaves_the_external_data_alone(tmp_path):
     model.save(tmp_path / "tuned.onnx", scaled(model.params))
     assert (tmp_path / "weights.bin").read_bytes() == before
     assert_same(model.apply(scaled(model.params), X), run_reference(tmp_path / "tuned.onnx", X))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int4, jnp.float8_e4m3fn, np.bool_])
+def test_external_data_in_narrow_types(dtype, tmp_path):
+    w = np.array([1, 0, -2]).astype(dtype)
+    path = save(
+        parse("g () => (float[3] y) { y = Cast <to = 1> (w) }", 21, w=w), tmp_path, **EXTERNAL
+    )
+    assert_same(jaxops.load(path)(), {"y": w.astype(np.float32)})
 
 
 def test_hugging_face_cache(tmp_path):

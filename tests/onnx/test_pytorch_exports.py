@@ -15,7 +15,9 @@ MODULES = {
     "gru": (lambda nn: nn.GRU(8, 6, 2, batch_first=True), SEQUENCES),
     "rnn": (lambda nn: nn.RNN(8, 6, nonlinearity="relu", batch_first=True), SEQUENCES),
     "transformer": (
-        lambda nn: nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True),
+        lambda nn: nn.Sequential(
+            nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
+        ),
         [(2, 5, 8), (3, 5, 8)],  # the exporter fixes the length
     ),
     "vision": (

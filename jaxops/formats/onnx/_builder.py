@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
 from jaxops.formats.onnx import _control
 from jaxops.formats.onnx._attributes import decode_attribute, without_legacy
@@ -56,7 +56,7 @@ class Scope:
     """
 
     opsets: Mapping[str, int]
-    tensors: ChainMap[str, Ref | None] = field(default_factory=ChainMap)
+    tensors: ChainMap[str, Ref | None] = field(default_factory=ChainMap[str, Ref | None])
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     prefix: str = ""
 
@@ -110,6 +110,7 @@ class Builder:
         self._stored: dict[int, tuple[Ref, str, Holder]] = {}  # by the identity of the holder
         self._uses: defaultdict[Ref, set[Use]] = defaultdict(set)
         self._aliases: dict[Ref, Ref] = {}
+        self._decoded: dict[int, tuple[AttributeProto, Any]] = {}
 
     def claim(self, wish: str) -> str:
         """A node name that nothing else in the model has."""
@@ -177,7 +178,7 @@ class Builder:
         if called(proto) in self._functions:
             return self._inline(name, proto, inputs, attributes, scope)
         self._note_uses(name, op_type, inputs)
-        attrs = {key: decode_attribute(value, self._read) for key, value in attributes.items()}
+        attrs = {key: self._decode(value) for key, value in attributes.items()}
         if op_type in self._overridden:
             return [Node(name, op_type, None, tuple(inputs), attrs)]
         if not domain:
@@ -191,8 +192,11 @@ class Builder:
         op, attrs = self._find_op(Call(domain, op_type, scope.opsets, attrs, given, wanted))
         return [Node(name, op_type, op, tuple(inputs), attrs)]
 
-    def _read(self, tensor: TensorProto) -> Any:
-        return self._store.read(tensor, tensor.name)
+    def _decode(self, attribute: AttributeProto) -> Any:
+        if id(attribute) not in self._decoded:  # once, however often its function is called
+            value = decode_attribute(attribute, lambda t: self._store.read(t, t.name))
+            self._decoded[id(attribute)] = attribute, value
+        return self._decoded[id(attribute)][1]
 
     def _note_uses(self, name: str, op_type: str, inputs: Sequence[Ref | None]) -> None:
         for index, ref in enumerate(inputs):

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import GraphProto
 
+from jaxops.formats.onnx._tensors import declared_spec
 from jaxops.graph._errors import ModelError
 from jaxops.graph._ir import (
     IDENTITY,
@@ -53,6 +55,7 @@ def _common_length(*inputs: Tensor, axes: Sequence[int]) -> np.ndarray:
 
 
 _SCALAR = Op(lambda x: x.reshape(()))  # a count or a flag may come with the shape [1]
+_VECTOR = Op(lambda x: x.reshape(1))
 _NEXT = Op(lambda counter: counter + np.ones((), counter.dtype))
 _LESS = Op(lambda counter, count: counter < count)
 _AND = Op(lambda a, b: a & b, role=Role.AND)
@@ -116,11 +119,16 @@ class Site:
         count = count and self._add(nodes, "count", _SCALAR, count)
         flag = self._add(nodes, "flag", _SCALAR, flag or self._literal(nodes, "true", True))
         parameters = self._parameters("carried", 2 + len(initial))
-        graph, specs = convert(body, parameters)
+        inner: list[Node] = []
+        arguments = list(parameters)
+        for k, declared in enumerate(body.input[:2] if isinstance(body, GraphProto) else ()):
+            if declared_spec(declared.type).shape == (1,):
+                arguments[k] = self._add(inner, "vector", _VECTOR, parameters[k])
+        graph, specs = convert(body, arguments)
         if len(graph.results) <= len(initial):
             raise ModelError("its body gives fewer values than it carries")
         self._check_results(len(graph.results) - 1)
-        inner = list(graph.nodes)
+        inner += graph.nodes
         results = [self._add(inner, "again", _SCALAR, graph.results[0]), *graph.results[1:]]
         step = Body(Graph(tuple(inner), tuple(results)), specs)
         final, lists = self._repeat(nodes, count, [flag, *initial], parameters, step, flagged=True)

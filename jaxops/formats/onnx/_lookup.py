@@ -92,7 +92,7 @@ class _FunctionBody:
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(call.opsets)
             onnx.checker.check_node(self._node, context)
-        except (TypeError, onnx.checker.ValidationError) as error:
+        except (AssertionError, TypeError, onnx.checker.ValidationError) as error:
             raise ModelError(f"it does not fit the op's definition: {str(error)!r}") from error
 
     def run(self, *inputs: Any) -> list[Any]:

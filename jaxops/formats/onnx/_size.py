@@ -24,7 +24,8 @@ def check_size(
         """The number of nodes once expanded, and how many levels lie below them."""
         count = below = 0
         for node in nodes:
-            count += 1
+            # A node with very many edges costs as much as several.
+            count += 1 + (len(node.input) + len(node.output) + len(node.attribute)) // 32
             graphs = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
             key = called(node)
             if not graphs and key not in functions:

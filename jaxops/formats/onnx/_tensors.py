@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import ml_dtypes
+import jax.numpy as jnp
 import numpy as np
 import onnx
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
@@ -192,4 +192,4 @@ def _bits(dtype: np.dtype) -> int:
     """The width of an element in a file, where types narrower than a byte are packed."""
     if dtype.kind in "bc":
         return 8 * dtype.itemsize
-    return (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits
+    return (jnp.iinfo if "int" in dtype.name else jnp.finfo)(dtype).bits

@@ -1,19 +1,18 @@
-"""What the op tables are made of."""
+"""What the op tables share."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from jaxops.graph._ir import Op
+from jaxops.graph._limits import check_bytes
+from jaxops.graph._values import active_limits
 
 # A row is one op for every opset, or else maps the first opset of each meaning to its op.
 # One function often serves both an old attribute and the input that replaced it.
 Table = Mapping[str, Op | Mapping[int, Op]]
 
-_Choice = TypeVar("_Choice")
 
-
-def choose(attribute: str, value: str, choices: Mapping[str, _Choice]) -> _Choice:
-    """What the text of an attribute stands for."""
-    if value not in choices:
-        raise ValueError(f"{attribute} must be one of {list(choices)}, not {value!r}")
-    return choices[value]
+def check_result(shape: Sequence[int]) -> None:
+    """Raises before a tensor is made whose shape, set by attributes, is past the limit."""
+    check_bytes(active_limits.get(), shape, np.float32, "the result")

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxops.formats.onnx._ops._table import choose
-from jaxops.graph._values import Tensor, namespace
+from jaxops.formats.onnx._ops._table import check_result
+from jaxops.graph._kernels.choices import choose
+from jaxops.graph._values import Tensor
 
 Ints = Sequence[int]
 
@@ -62,7 +63,7 @@ class Window:
                 halves(max((k - 1) * d - (size - 1) % s, 0), larger_first=first)
                 for size, k, s, d in zip(sizes, shape, strides, dilations)
             )
-        namespace(shape=[size + sum(pair) for size, pair in zip(sizes, pairs)])  # checks the limit
+        check_result([size + sum(pair) for size, pair in zip(sizes, pairs)])
         return cls(shape, strides, dilations, pairs)
 
     @property
@@ -90,7 +91,7 @@ class Window:
     def coordinates(self, sizes: Ints) -> Tensor:
         """Where each tap of each window lies in the input, as `[axis, tap, window]`."""
         rank, counts = len(sizes), self.counts(sizes)
-        namespace(shape=[2 * rank, *self.shape, *counts])  # checks the limit
+        check_result([2 * rank, *self.shape, *counts])
         taps = np.indices(self.shape).reshape(rank, -1, 1)
         windows = np.indices(counts).reshape(rank, 1, math.prod(counts))
         strides, dilations, before = (

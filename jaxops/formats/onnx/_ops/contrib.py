@@ -74,7 +74,7 @@ def dynamic_quantize_matmul(
 
 def _unpack(packed: Tensor, bits: int, rows: int) -> Tensor:
     """The fields of each byte, lowest first."""
-    shifts = np.arange(0, 8, bits, np.uint8)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
     return (jnp.reshape(packed, (rows, -1, 1)) >> shifts & 2**bits - 1).reshape(rows, -1)
 
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import conv
-from jaxops.formats.onnx._ops._table import Table
+from jaxops.formats.onnx._ops._table import Table, check_result
 from jaxops.formats.onnx._ops._windows import Ints, Window, halves, inside, pad_first
 from jaxops.graph._ir import Op, Role
 from jaxops.graph._kernels import shapes
 from jaxops.graph._kernels.layers import along
-from jaxops.graph._values import Tensor, namespace
+from jaxops.graph._values import Tensor
 
 
 def window_shape(weight: Tensor, kernel_shape: Ints) -> tuple[int, ...]:
@@ -59,7 +59,7 @@ def convolve_transposed(
     sizes = x.shape[2:]
     window = Window.over(sizes, window_shape(weight, kernel_shape), strides, dilations, pads)
     full = [(n - 1) * stride + span for n, stride, span in zip(sizes, window.strides, window.spans)]
-    namespace(x, shape=[len(x), weight.shape[1], group, *full])  # checks the limit
+    check_result([len(x), weight.shape[1], group, *full])
     unpadded = replace(window, pads=((0, 0),) * len(sizes))
     y = conv.conv_transpose(x, _spatial_first(weight), groups=group, **unpadded.options)
 
@@ -93,7 +93,7 @@ def columns_to_image(
     at = window.coordinates(sizes)
     blocks = columns.reshape(len(columns), columns.shape[1] // at.shape[1], *at.shape[1:])
     shape = (*blocks.shape[:2], math.prod(sizes))
-    namespace(columns, shape=shape)  # checks the limit
+    check_result(shape)
     flat = np.where(inside(at, sizes), np.ravel_multi_index(at, sizes, "clip"), shape[-1])
     image = jnp.zeros(shape, columns.dtype).at[:, :, flat].add(blocks, mode="drop")
     return image.reshape(*shape[:2], *sizes)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.formats.onnx._ops._table import Table, choose
+from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph._ir import IDENTITY, Op, Role
 from jaxops.graph._kernels import elementwise
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.elementwise import binary, unary
 from jaxops.graph._kernels.layers import widen
 from jaxops.graph._values import Tensor, is_floating

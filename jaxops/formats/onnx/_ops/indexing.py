@@ -6,11 +6,12 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.formats.onnx._ops._table import Table, choose
+from jaxops.formats.onnx._ops._table import Table, check_result
 from jaxops.graph._ir import Op, Role
 from jaxops.graph._kernels import indexing
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.elementwise import cast, is_integer
-from jaxops.graph._kernels.layers import along, widen
+from jaxops.graph._kernels.layers import widen
 from jaxops.graph._kernels.shapes import axis_index, integer, sizes
 from jaxops.graph._values import Tensor, canonical, namespace, require
 
@@ -118,9 +119,13 @@ def count_ngrams(
             found += jnp.all(x[..., windows] == grams, axis=-1).sum(axis=-2)
         counts.append(found)
     shape = sizes((*x.shape[:-1], max(ngram_indexes) + 1))
-    total = namespace(jnp.zeros(()), shape=shape).zeros(shape, np.float32)
-    total = total.at[..., np.asarray(ngram_indexes)].add(jnp.concatenate(counts, -1))
-    scale = along(np.asarray(weights or [1], np.float32), -1, x.ndim)
+    check_result(shape)
+    total = (
+        jnp.zeros(shape, np.float32)
+        .at[..., np.asarray(ngram_indexes)]
+        .add(jnp.concatenate(counts, -1))
+    )
+    scale = np.asarray(weights or 1, np.float32)
     results = {"TF": total, "IDF": (total > 0) * scale, "TFIDF": total * scale}
     return choose("mode", mode, results)
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.formats.onnx._ops._table import Table
+from jaxops.formats.onnx._ops._table import Table, check_result
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph._ir import Op, Role
 from jaxops.graph._kernels.shapes import sizes
-from jaxops.graph._values import Tensor, canonical, known, namespace
+from jaxops.graph._values import Tensor, canonical, known
 
 DrawKey = Callable[[], jax.Array]
 
@@ -20,7 +20,7 @@ def _dtype(code: int | None, like: Tensor = None) -> np.dtype:
 
 
 def _shape(shape: Sequence[int]) -> tuple[int, ...]:
-    namespace(shape=sizes(shape))  # checks the limit
+    check_result(sizes(shape))
     return sizes(shape)
 
 

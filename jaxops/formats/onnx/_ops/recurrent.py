@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from jaxops import rnn
 from jaxops.formats.onnx._ops import elementwise
-from jaxops.formats.onnx._ops._table import Table, choose
+from jaxops.formats.onnx._ops._table import Table
 from jaxops.graph._ir import Op
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._values import Tensor
 
 # Each function, and which of `activation_alpha` and `activation_beta` it takes a value from.
@@ -137,7 +138,7 @@ def lstm(
 ) -> tuple[Tensor, ...]:
     def layer(d: int, kernels: Any, biases: Any, h: Tensor, c: Tensor, **options: Any) -> Any:
         peephole = None if p is None else _reorder(p[d], (0, 2, 1)).reshape(3, -1)
-        weights = rnn.LSTMWeights(*kernels, _total(biases), peephole)
+        weights = rnn.LSTMWeights(kernels[0], kernels[1], _total(biases), peephole)
         y, state = rnn.lstm(x, weights, rnn.LSTMState(c, h), coupled=bool(input_forget), **options)
         return y, state.hidden, state.cell
 
@@ -180,7 +181,9 @@ def simple_rnn(
     **attrs: Any,
 ) -> tuple[Tensor, ...]:
     def layer(_: int, kernels: Any, biases: Any, h: Tensor, **options: Any) -> Any:
-        return rnn.simple_rnn(x, rnn.RNNWeights(*kernels, _total(biases)), h, **options)
+        return rnn.simple_rnn(
+            x, rnn.RNNWeights(kernels[0], kernels[1], _total(biases)), h, **options
+        )
 
     return _run(layer, {"activation": "tanh"}, (0,), x, (w, r, b), lengths, (initial_h,), **attrs)
 

@@ -1,13 +1,15 @@
 """Resize, and its forerunner Upsample."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.formats.onnx._ops._table import Table, choose
+from jaxops.formats.onnx._ops._table import Table
 from jaxops.graph._ir import Op
 from jaxops.graph._kernels import resize as kernels
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.elementwise import cast
 from jaxops.graph._kernels.layers import along
 from jaxops.graph._kernels.shapes import axis_index, integers
@@ -91,10 +93,10 @@ def resize(
 
 def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
     """Also Resize at opset 10, which leaves the rounding open: this is ONNX Runtime's."""
-    options = {"coordinate_transformation_mode": "asymmetric", "mode": mode}
+    rescale = partial(resize, coordinate_transformation_mode="asymmetric", mode=mode)
     scales = np.asarray(scales, np.float32)
-    x = resize(x, scales=np.minimum(scales, 1), nearest_mode="ceil", **options)
-    return resize(x, scales=np.maximum(scales, 1), nearest_mode="floor", **options)
+    x = rescale(x, scales=np.minimum(scales, 1), nearest_mode="ceil")
+    return rescale(x, scales=np.maximum(scales, 1), nearest_mode="floor")
 
 
 OPS: Table = {

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.formats.onnx._ops._table import Table, choose
+from jaxops.formats.onnx._ops._table import Table, check_result
 from jaxops.formats.onnx._ops._windows import Ints, Window
 from jaxops.formats.onnx._ops.convolution import window_shape
 from jaxops.graph._ir import Op
 from jaxops.graph._kernels import boxes
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.layers import along, widen
 from jaxops.graph._kernels.shapes import integer, sizes
-from jaxops.graph._values import Tensor, namespace, require
+from jaxops.graph._values import Tensor, require
 
 Taps = list[tuple[Tensor, Tensor]]  # along one axis: whole positions, each with its weight
 
@@ -44,6 +45,10 @@ def _weighted(image: Tensor, taps: Sequence[Taps]) -> Iterator[Tensor]:
         index = tuple(at.astype(np.int32) for at, _ in corner)
         values = image.at[:, *index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         yield values * math.prod(weight for _, weight in corner)
+
+
+def _bilinear(image: Tensor, coordinates: Tensor) -> Tensor:
+    return sum(_weighted(image, [_linear(at) for at in coordinates]))
 
 
 def _reflect(at: Tensor, size: int, aligned: bool) -> Tensor:
@@ -102,9 +107,7 @@ def deform_conv(
     rank, taps, places = regular.shape
     offset = offset.reshape(batch * offset_group, taps, rank, places).swapaxes(1, 2)
     images = jnp.reshape(x, (batch * offset_group, -1, *extent))
-    columns = jax.vmap(lambda image, at: sum(_weighted(image, [_linear(axis) for axis in at])))(
-        images, widen(offset) + regular.astype(np.float32)
-    )
+    columns = jax.vmap(_bilinear)(images, widen(offset) + regular.astype(np.float32))
     if mask is not None:
         columns *= mask.reshape(batch * offset_group, 1, taps, places)
     y = weight.reshape(group, len(weight) // group, -1) @ columns.reshape(batch, group, -1, places)
@@ -136,10 +139,10 @@ def roi_align(
     else:
         counts = np.ceil(require(steps, "the regions, as sampling_ratio is 0")).astype(int)
     most = counts.max(axis=0, initial=1)
-    namespace(x, shape=[len(rois) + 1, x.shape[1], *bins, *most])  # checks the limit
+    check_result([len(rois) + 1, x.shape[1], *bins, *most])
 
     def pool(index: Tensor, start: Tensor, step: Tensor, count: Tensor) -> Tensor:
-        taps, used = [], True
+        taps, used = [], jnp.bool_(True)
         for axis, size in enumerate(x.shape[2:]):  # samples are [bin y, y, bin x, x]
             sample = np.arange(most[axis])
             at = np.arange(bins[axis])[:, None] + (sample + 0.5) / jnp.maximum(count[axis], 1)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxops.formats.onnx._ops._table import Table, choose
+from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph._ir import Op, Role
 from jaxops.graph._kernels import shapes
+from jaxops.graph._kernels.choices import choose
 from jaxops.graph._kernels.elementwise import cast, select
 from jaxops.graph._kernels.layers import widen
 from jaxops.graph._kernels.shapes import axis_index, integers

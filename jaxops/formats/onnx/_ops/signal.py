@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.formats.onnx._ops._table import Table
+from jaxops.formats.onnx._ops._table import Table, check_result
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph._ir import Op
 from jaxops.graph._kernels.indexing import gather
@@ -21,7 +21,7 @@ def dft(
     axis = axis_index(axis, x.ndim)
     if length is not None:
         (length,) = sizes(length)
-        namespace(x, shape=[*x.shape[:axis], length, *x.shape[axis + 1 :]])  # checks the limit
+        check_result([*x.shape[:axis], length, *x.shape[axis + 1 :]])
     if x.shape[-1] not in ((1,) if onesided and not inverse else (1, 2)):
         raise ValueError(f"a signal of shape {x.shape} does not fit this kind of transform")
     wide = widen(x)
@@ -45,7 +45,7 @@ def stft(
     length = (
         integer(length) if length is not None else x.shape[1] if window is None else len(window)
     )
-    starts = np.arange(0, x.shape[1] - length + 1, integer(step), np.int32)
+    starts = np.arange(0, x.shape[1] - length + 1, integer(step), dtype=np.int32)
     xp = namespace(shape=sizes([max(len(starts), 1), length]))
     frames = gather(x, starts[:, None] + xp.arange(length, dtype=np.int32), 1)
     return dft(frames if window is None else frames * window[:, None], onesided=onesided)
@@ -62,8 +62,10 @@ def mel_weight_matrix(
 ) -> Tensor:
     """Triangles whose corners are whole bins, spaced evenly on the mel scale."""
     bins, bands = sizes([integer(length) // 2 + 1, integer(bands)])
-    namespace(shape=[bins, bands + 2])  # checks the limit
-    mels = np.linspace(*np.log1p([low.item() / 700, high.item() / 700]), bands + 2, endpoint=False)
+    check_result([bins, bands + 2])
+    mels = np.linspace(
+        np.log1p(low.item() / 700), np.log1p(high.item() / 700), bands + 2, endpoint=False
+    )
     corners = (integer(length) + 1) * 700 * np.expm1(mels) // integer(rate)
     left, peak, right, at = corners[:-2], corners[1:-1], corners[2:], np.arange(bins)[:, None]
     rising, falling = (
