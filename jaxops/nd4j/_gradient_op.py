@@ -24,9 +24,15 @@ class GradientOp(DynamicCustomOp):
 
     _is_gradient = True
 
-    def __init__(self, name: str, graph: Any, inputs: Sequence[Any], kernel: Kernel) -> None:
+    def __init__(
+        self, name: str, graph: Any, inputs: Sequence[Any], kernel: Kernel, of: Sequence[Any] = ()
+    ) -> None:
         super().__init__(name, graph, inputs)
-        self._origin = replace(self._origin, kernel=kernel)
+        self._origin, self._of = replace(self._origin, kernel=kernel), of
+
+    def _sources(self) -> list[Any]:
+        """Also what it is the gradient of, since a change to that changes it."""
+        return [*super()._sources(), *self._of]
 
 
 def differentiate(op: Any, gradients: Sequence[Any]) -> list[Any]:

@@ -50,8 +50,9 @@ class Program:
             name: replace(variable, shape=None) for name, variable in graph.variables.items()
         }
         source = to_source(replace(graph, variables=variables))
-        names = [variable.name() for variable in outputs]
-        self._model = reported(build_model, source, outputs=names, limits=sd._limits)
+        self._names = names = [variable.name() for variable in outputs]
+        with jax.ensure_compile_time_eval():  # the model outlives any trace that asks for it
+            self._model = reported(build_model, source, outputs=names, limits=sd._limits)
         self._sd, self._version = sd, -1
         self._fed = {n: sd._variables[n] for n in self._model.inputs if n in sd._variables}
         self.leaves = dict.fromkeys([*self._model.params, *self._model.state, *self._fed]).keys()
@@ -63,7 +64,8 @@ class Program:
 
     def run(self, placeholders: Mapping[Any, Any] | None) -> Arrays:
         params, state = self._stored()
-        return reported(self._model._call, params, state, self._feeds(placeholders), self.key())
+        values = reported(self._model._call, params, state, self._feeds(placeholders), self.key())
+        return {name: values[name] for name in self._names}  # `jit` sorts the keys
 
     def arrays(self, placeholders: Mapping[Any, Any] | None) -> Arrays:
         """The current value of each of the `leaves`."""

@@ -79,21 +79,28 @@ class Runner(GraphStore):
             raise IllegalArgumentException(
                 "`calculateGradients` needs the name of at least one variable."
             )
-        return self._gradients(wanted).run(placeholders)
+        return self._gradients(self._objective(), wanted).run(placeholders)
 
     def grad(self, name: Any) -> SDVariable | None:
         """A variable, `<name>-grad`, for the gradient of the losses as they are now set."""
         variable = self._find(name)
-        if variable._gradient is None and (gradients := self._gradients([variable])).names:
-            leaves, (name,) = list(gradients.program.leaves), gradients.names
+        if variable._gradient is not None:
+            return variable._gradient
+        losses = list(self._objective())
+        gradients = self._gradients(losses, [variable])
+        if not gradients.names:
+            return None
+        leaves = [self._find(leaf) for leaf in gradients.program.leaves]
 
-            def gradient(*values: Any, draw_key: Callable[[], Any] = lambda: None) -> Any:
-                return gradients.apply(dict(zip(leaves, values)), draw_key())[1][name]
+        def gradient(*values: Any, draw_key: Callable[[], Any] = lambda: None) -> Any:
+            current = self._gradients(losses, [variable])
+            arrays = {leaf.name(): value for leaf, value in zip(leaves, values)}
+            return current.apply(arrays, draw_key())[1][variable.name()]
 
-            role = Role.RANDOM if gradients.program.is_random else None
-            kernel = Kernel(gradient, Counts(0), always(variable.dataType().dtype), role=role)
-            op = GradientOp(f"{name}-grad", self, [self._find(leaf) for leaf in leaves], kernel)
-            variable._gradient = op.outputVariable()
+        role = Role.RANDOM if gradients.program.is_random else None
+        kernel = Kernel(gradient, Counts(0), always(variable.dataType().dtype), role=role)
+        op = GradientOp(f"{variable.name()}-grad", self, leaves, kernel, losses)
+        variable._gradient = op.outputVariable()
         return variable._gradient
 
     getGradForVariable = grad
@@ -150,8 +157,7 @@ class Runner(GraphStore):
             compiled = self._compiled[key] = make()
         return compiled
 
-    def _gradients(self, wanted: Sequence[SDVariable]) -> Gradients:
-        losses = self._objective()
+    def _gradients(self, losses: Sequence[SDVariable], wanted: Sequence[SDVariable]) -> Gradients:
         return self._cached(
             (Gradients, *losses, None, *wanted), lambda: Gradients(self, losses, wanted)
         )

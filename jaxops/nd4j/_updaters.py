@@ -62,14 +62,17 @@ class Sgd(IUpdater):
         return self.learningRate * gradient, state
 
 
-@dataclass
+@dataclass(init=False)
 class Nesterovs(IUpdater):
-    """Nesterov momentum. The learning rate comes first, even when it is the only argument."""
+    """Nesterov momentum, from `(learningRate, momentum)` or, as in ND4J, from `(momentum)`."""
 
     _keys = ("V",)
 
     learningRate: float = 0.1
     momentum: float = 0.9
+
+    def __init__(self, *values: float, learningRate: float = 0.1, momentum: float = 0.9) -> None:
+        self.learningRate, self.momentum = (learningRate, momentum)[: 2 - len(values)] + values
 
     def _update(self, gradient: Any, state: State, step: Any) -> tuple[Any, State]:
         trace = _optax().trace(self.momentum, nesterov=True)

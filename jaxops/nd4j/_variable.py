@@ -218,7 +218,7 @@ class SDVariable:
         if isinstance(value, np.ndarray):
             value.flags.writeable = False  # a change in place would not reach the device's copy
         reshaped = self._value is None or self._value.shape != value.shape
-        self._value, self._device_value = value, None
+        self._value, self._device_value = value, value if isinstance(value, jax.Array) else None
         self.sameDiff._forget(self, value_only=not reshaped)
 
     def _on_device(self) -> jax.Array:

@@ -68,7 +68,7 @@ def read_array(record: Record, limits: Limits, dtype: np.dtype | None = None) ->
         values = buffer[:count] == 1
     else:
         bits = np.frombuffer(
-            buffer, f"{'>' if record['byteOrder'] else '<'}u{stored.itemsize}", count
+            buffer, f"{'>' if record.get('byteOrder') else '<'}u{stored.itemsize}", count
         )
         values = bits.astype(f"u{stored.itemsize}").view(stored)
     with np.errstate(all="ignore"):

@@ -11,6 +11,7 @@ from jaxops.nd4j._namespaces.namespace import (
     arithmetic,
     constructs,
     named,
+    over_axes,
     plain,
     reduction,
 )
@@ -57,7 +58,7 @@ class SDMath(Namespace):
     amax, amin, amean, asum = map(reduction, ("amax", "amin", "amean", "asum"))
     iamax, iamin = map(reduction, ("argamax", "argamin"))
     countZero, countNonZero = map(reduction, ("countZero", "countNonZero"))
-    logSumExp, moments, standardize = map(reduction, ("reduce_logsumexp", "moments", "standardize"))
+    logSumExp, moments, standardize = map(over_axes, ("reduce_logsumexp", "moments", "standardize"))
     cosineSimilarity = reduction("cosinesimilarity", 2)
     cosineDistance = reduction("cosinedistance", 2)
     euclideanDistance = reduction("euclidean", 2)

@@ -143,6 +143,11 @@ def reduction(op_name: str, inputs: int = 1) -> Method:
     return named(method)
 
 
+def over_axes(op_name: str) -> Method:
+    """A method of `(x, dimensions...)`."""
+    return named(lambda self, x, *dimensions: self._op(op_name, x, i=numbers(dimensions)))
+
+
 def reduce(
     namespace: Namespace,
     op_name: str,

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxops import conv
 from jaxops.formats.samediff._ops.kernel import Counts, Kernel, expect_rank, floating, padded
+from jaxops.graph._ir import Role
 from jaxops.graph._kernels import shapes
 from jaxops.graph._values import Tensor, namespace
 
@@ -117,7 +118,9 @@ def _convolution(function: Callable[..., Tensor], rank: int) -> Kernel:
         window, weights = _prepare(x, weights, i, rank)
         return window.slide(function, x, weights, _flat(bias))
 
-    return Kernel(apply, Counts(2, i=4 * rank + 1), floating(0, inputs=range(2, 4)))
+    return Kernel(
+        apply, Counts(2, i=4 * rank + 1), floating(0, inputs=range(2, 4)), role=Role.PRODUCT
+    )
 
 
 def _transposed(rank: int) -> Kernel:
@@ -135,7 +138,9 @@ def _transposed(rank: int) -> Kernel:
         shape[-1 if window.channels_last else 1] = weights.shape[-2]
         return y + bias.reshape(shape)
 
-    return Kernel(apply, Counts(2, i=4 * rank + 1), floating(0, inputs=range(2, 4)))
+    return Kernel(
+        apply, Counts(2, i=4 * rank + 1), floating(0, inputs=range(2, 4)), role=Role.PRODUCT
+    )
 
 
 def _separable(*, as_saved: bool) -> Kernel:

@@ -191,7 +191,8 @@ class Kernel:
                 raise ValueError(f"it gives {len(results)} results, but {len(dtypes)} are declared")
             return tuple(map(_as_declared, results, dtypes))
 
-        return Op(run, self.static, self.role)
+        biased = self.role is Role.PRODUCT and len(operation.inputs) > 2  # and so not linear
+        return Op(run, self.static, None if biased else self.role)
 
 
 def _is_tensor(value: Any) -> bool:
