@@ -11,9 +11,10 @@ from tests.onnx.models import assert_same, check, ints, normal, one_node, run_re
 
 IMAGE = normal(2, 4, 5, 6)
 ROWS = normal(2, 3, 8)
+TOKENS = np.int32([[1, 3, 4], [5, 0, 2]])
 INT64 = np.iinfo(np.int64)
 BYTES = np.random.default_rng(0).integers(0, 256, (2, 4, 5, 6), np.uint8)
-few = settings(max_examples=12, deadline=None, derandomize=True)
+few = settings(max_examples=12)
 
 
 def case(op_type, *inputs, **options):
@@ -61,6 +62,18 @@ CASES = [
     case("Unsqueeze", ROWS, opset=11, axes=[0, -1]),
     case("Upsample", IMAGE, opset=7, scales=[1.0, 1.0, 2.0, 1.5], mode="linear"),
     case("SimplifiedLayerNormalization", ROWS, normal(8), opset=14, epsilon=1e-3),
+    contrib("Attention", ROWS, normal(8, 12), normal(12), np.int32([3, 1]), num_heads=2),
+    contrib("Attention", ROWS, normal(8, 12), normal(12), TOKENS % 2, num_heads=2, scale=0.1),
+    contrib("Attention", ROWS, normal(8, 12), normal(12), num_heads=1, unidirectional=1),
+    contrib(
+        "EmbedLayerNormalization",
+        TOKENS,
+        TOKENS % 2,
+        *normal(3, 6, 8),
+        *normal(2, 8),
+        TOKENS % 2,
+        outputs=2,
+    ),
     contrib("BiasGelu", ROWS, normal(8)),
     contrib("FastGelu", ROWS, normal(8)),
     contrib("FusedMatMul", ROWS, normal(5, 8), transB=1, alpha=0.5),

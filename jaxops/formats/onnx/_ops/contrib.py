@@ -1,5 +1,7 @@
 """ONNX Runtime's own ops, which its optimisers and quantisers leave in the files that they save."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,8 @@ from jaxops.formats.onnx._ops.elementwise import gelu
 from jaxops.formats.onnx._ops.layers import gemm, layer_normalization, rms_normalization
 from jaxops.graph._ir import Op, Role
 from jaxops.graph._kernels.elementwise import add_n
+from jaxops.graph._kernels.indexing import gather
+from jaxops.graph._kernels.shapes import split
 from jaxops.graph._values import Tensor
 
 
@@ -50,6 +54,56 @@ def skip_rms_normalization(
 ) -> tuple[Tensor, ...]:
     total = _sum(x, skip, bias)
     return rms_normalization(total, scale, epsilon=epsilon), None, None, total
+
+
+def embed_layer_normalization(
+    tokens: Tensor,
+    segments: Tensor,
+    token_table: Tensor,
+    position_table: Tensor,
+    segment_table: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mask: Tensor = None,
+    positions: Tensor = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[Tensor, ...]:
+    del mask_index_type  # only says whether the lengths are used
+    positions = np.arange(tokens.shape[1]) if positions is None else positions
+    lookups = (token_table, tokens), (position_table, positions), (segment_table, segments)
+    total = _sum(*(gather(table, ids) for table, ids in lookups if ids is not None))
+    lengths = np.zeros(len(tokens), np.int32) if mask is None else mask.sum(1, dtype=np.int32)
+    return layer_normalization(total, scale, offset, epsilon=epsilon)[0], lengths, total
+
+
+def self_attention(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor = None,
+    mask: Tensor = None,
+    past: Tensor = None,
+    score_bias: Tensor = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> Tensor:
+    batch, length, _ = x.shape
+    if past is not None or (mask is not None and (mask.ndim > 3 or len(mask) != batch)):
+        raise ValueError("`past`, and masks other than lengths or flags, are not implemented")
+    parts = split(_sum(jnp.matmul(x, weight), bias), qkv_hidden_sizes or 3, -1)
+    query, key, value = (part.reshape(batch, length, num_heads, -1) for part in parts)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    if mask is not None:
+        seen = np.arange(length) < mask[:, None] if mask.ndim == 1 else mask > 0
+        scores += jnp.where(seen.reshape(batch, 1, -1, length), 0, mask_filter_value)
+    causal = jnp.tri(length, dtype=bool) if unidirectional else None
+    attention = jax.nn.softmax(_sum(scores, score_bias), where=causal)
+    return jnp.einsum("bhqk,bkhd->bqhd", attention, value).reshape(batch, length, -1)
 
 
 def matmul_integer_to_float(
@@ -105,9 +159,11 @@ def matmul_n_bits(
 
 
 OPS: Table = {
+    "Attention": Op(self_attention),
     "BiasGelu": Op(lambda x, bias: gelu(x + bias)),
     "DequantizeLinear": Op(quantization.dequantize),
     "DynamicQuantizeMatMul": Op(dynamic_quantize_matmul),
+    "EmbedLayerNormalization": Op(embed_layer_normalization),
     "FastGelu": Op(lambda x, bias=None: gelu(_sum(x, bias), approximate="tanh")),
     "FusedMatMul": Op(fused_matmul, role=Role.PRODUCT),
     "Gelu": Op(gelu),
