@@ -1,0 +1,1 @@
+"""`make bench`: jaxops against its peers, and how its costs scale."""

@@ -1,0 +1,105 @@
+"""The rows of loaded models, against the runtime that each file was made for."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import tensorflow.compat.v1 as tf
+
+import jaxops
+from benchmarks import model_files
+from benchmarks.ops import lstm_cost
+from benchmarks.timing import MODES, OURS, Contender, Row, in_jax, normal
+from tests.downloads import minilm, silero_vad
+
+LSTM = [(100, 32, 128, 256), (400, 4, 32, 64)]
+
+
+def loaded(model, inputs, settings=None):
+    """The model as a contender, differentiated in its weights and its floating-point inputs."""
+    moving = {name: value for name, value in inputs.items() if value.dtype.kind == "f"}
+    others = {name: value for name, value in inputs.items() if name not in moving}
+
+    def forward(params, moving, others, state):
+        return model.apply(params, moving | others | (settings or {}), state=state)
+
+    return in_jax(forward, model.params, moving, fixed=(others, model.state))
+
+
+def session(path, model, inputs):
+    def prepare(mode):
+        graph = tf.Graph()
+        with graph.as_default():
+            tf.import_graph_def(tf.GraphDef.FromString(path.read_bytes()), name="")
+            fetches = [graph.get_tensor_by_name("y:0")]
+            if mode == "gradient":
+                loss = tf.reduce_sum(fetches[0] ** 2)
+                names = [*sorted(model.params), "x"]
+                fetches = [
+                    loss,
+                    *tf.gradients(loss, [graph.get_tensor_by_name(f"{n}:0") for n in names]),
+                ]
+        run = tf.Session(graph=graph).make_callable(fetches, [f"{name}:0" for name in inputs])
+        return Contender(lambda: run(*inputs.values()))
+
+    return prepare
+
+
+def runtime(path, inputs):
+    def prepare(_):
+        runner = onnxruntime.InferenceSession(path)
+        names = sorted(output.name for output in runner.get_outputs())
+        return Contender(lambda: runner.run(names, inputs))
+
+    return prepare
+
+
+def tensorflow_row(label, path, inputs, cost):
+    model = jaxops.load(path)
+    contenders = {OURS: loaded(model, inputs), "TensorFlow": session(path, model, inputs)}
+    return Row(f"TF {label}", *cost, contenders, MODES)
+
+
+def onnx_row(label, path, inputs, cost, settings=None):
+    contenders = {
+        OURS: loaded(jaxops.load(path), inputs, settings),
+        "ONNX Runtime": runtime(path, inputs | (settings or {})),
+    }
+    return Row(f"ONNX {label}", *cost, contenders, ("forward",))
+
+
+def sequences(steps, batch, inputs):
+    return {"x": normal(0, steps, batch, inputs), "lengths": np.full(batch, steps, np.int32)}
+
+
+def rows():
+    with tempfile.TemporaryDirectory() as folder:
+        graphdef, onnx = Path(folder, "model.pb"), Path(folder, "model.onnx")
+        for size in LSTM:
+            inputs, cost = sequences(*size[:3]), lstm_cost(*size)
+            yield tensorflow_row(
+                f"dynamic_rnn {size}", model_files.dynamic_rnn(graphdef, *size[2:]), inputs, cost
+            )
+            yield onnx_row(
+                f"LSTM {size}", model_files.lstm_onnx(onnx, *size[2:]), {"x": inputs["x"]}, cost
+            )
+        model_files.mobilenet_graphdef(graphdef)
+        model_files.mobilenet_onnx(onnx)
+        for batch in (1, 8):
+            label, x = f"MobileNet v1, batch {batch}", normal(0, batch, 224, 224, 3)
+            cost = batch * model_files.MOBILENET_FLOPS, x.nbytes + onnx.stat().st_size
+            yield tensorflow_row(label, graphdef, {"x": x}, cost)
+            yield onnx_row(label, onnx, {"x": x.transpose(0, 3, 1, 2).copy()}, cost)
+
+    ids = np.random.default_rng(0).integers(1000, 20000, (4, 128))
+    tokens = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    weights = 6 * 12 * 384**2  # in six layers of width 384, apart from the embeddings
+    cost = 2 * ids.size * (weights + 6 * 2 * 384 * 128), 4 * weights
+    yield onnx_row("MiniLM, 4 × 128 tokens", minilm(), tokens, cost)
+
+    chunk = {"input": normal(0, 1, 576, scale=0.3), "state": np.zeros((2, 1, 128), np.float32)}
+    half = silero_vad().stat().st_size / 2  # it holds one network for each of two rates
+    yield onnx_row(
+        "Silero VAD, one chunk", silero_vad(), chunk, (half, half), {"sr": np.array(16000)}
+    )

@@ -1,0 +1,217 @@
+"""The rows of the op families."""
+
+import equinox.internal
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from flax import linen
+from jax import lax
+
+from benchmarks.timing import OURS, Row, in_jax, in_torch, normal, tensor
+from jaxops import control, conv, linalg, rnn
+
+SEPARABLE = [
+    (8, 112, 32, 64, 3, 1),
+    (16, 56, 128, 128, 3, 2),
+    (32, 14, 512, 512, 3, 1),
+    (8, 28, 192, 192, 7, 1),
+    (1, 56, 128, 128, 3, 1),
+]
+LSTM = [(200, 1, 64, 128), (500, 8, 32, 64), (100, 32, 128, 256), (50, 64, 512, 512)]
+MATRICES = [(65536, 3), (32768, 4), (16384, 8), (4096, 16), (64, 128), (1, 1024)]
+LOOP = [(30, 4096, 32, 128), (1000, 4096, 1, 16), (1000, 4096, 32, 128)]
+
+
+def separable(batch, size, channels, out, kernel, stride):
+    x = normal(0, batch, size, size, channels)
+    depthwise = normal(1, kernel, kernel, channels, 1, scale=1 / kernel)
+    pointwise = normal(2, channels, out, scale=channels**-0.5)
+    # Equal padding on both sides spares PyTorch a copy.
+    padding = [(kernel // 2, kernel // 2)] * 2
+
+    def ours(*arguments):
+        return conv.separable_conv2d(*arguments, strides=stride, padding=padding)
+
+    def grouped(x, depthwise, pointwise):
+        layout = "NHWC", "HWOI", "NHWC"
+        return (
+            lax.conv_general_dilated(
+                x, depthwise, (stride, stride), padding, None, None, layout, channels
+            )
+            @ pointwise
+        )
+
+    def pytorch(x, depthwise, pointwise):
+        mixed = torch.nn.functional.conv2d(x, depthwise, None, stride, kernel // 2, 1, channels)
+        return torch.nn.functional.conv2d(mixed, pointwise)
+
+    def from_torch(arrays):
+        orders = (
+            [(0, 2, 3, 1)] if len(arrays) == 1 else [(), (0, 2, 3, 1), (2, 3, 0, 1), (1, 0, 2, 3)]
+        )
+        return [array.transpose(order) for array, order in zip(arrays, orders)]
+
+    tensors = x.transpose(0, 3, 1, 2), depthwise.transpose(2, 3, 0, 1), pointwise.T[..., None, None]
+    tensors = [
+        tensor(t).detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+        for t in tensors
+    ]
+    pixels = batch * (-(-size // stride)) ** 2
+    return Row(
+        str((batch, size, channels, out, kernel, stride)),
+        2 * pixels * channels * (kernel**2 + out),
+        x.nbytes + 4 * pixels * out,
+        {
+            OURS: in_jax(ours, x, depthwise, pointwise),
+            "lax.conv": in_jax(grouped, x, depthwise, pointwise),
+            "PyTorch": in_torch(pytorch, *tensors, results=from_torch),
+        },
+    )
+
+
+def lstm_arrays(steps, batch, inputs, units):
+    weights = (
+        normal(1, inputs, 4 * units, scale=inputs**-0.5),
+        normal(2, units, 4 * units, scale=units**-0.5),
+    )
+    return normal(0, steps, batch, inputs), *weights, normal(3, 4 * units, scale=0.1)
+
+
+def lstm_cost(steps, batch, inputs, units):
+    return 8 * steps * batch * (inputs + units) * units, 4 * (steps * batch + 4 * units) * (
+        inputs + units
+    )
+
+
+def our_lstm(x, *weights):
+    return rnn.lstm(x, rnn.LSTMWeights(*weights), time_major=True)[0]
+
+
+def lstm(steps, batch, inputs, units):
+    arrays = lstm_arrays(steps, batch, inputs, units)
+    zeros = np.zeros((batch, units), np.float32)
+
+    def plain(x, projection, recurrent, bias):
+        def step(state, x):
+            i, f, g, o = jnp.split(x @ projection + state[1] @ recurrent + bias, 4, -1)
+            cell = jax.nn.sigmoid(f) * state[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
+            hidden = jax.nn.sigmoid(o) * jnp.tanh(cell)
+            return (cell, hidden), hidden
+
+        return lax.scan(step, (zeros, zeros), x)[1]
+
+    blocks = list(zip("ifgo", *(np.split(array, 4, -1) for array in arrays[1:])))
+    params = {f"i{gate}": {"kernel": kernel} for gate, kernel, _, _ in blocks}
+    params |= {f"h{gate}": {"kernel": kernel, "bias": bias} for gate, _, kernel, bias in blocks}
+    layer = linen.RNN(linen.OptimizedLSTMCell(units), time_major=True)
+
+    def flax(x, params):
+        return layer.apply({"params": {"cell": params}}, x)
+
+    def from_flax(result):
+        return (
+            [result[0], result[1][0], *rnn.LSTMWeights.from_flax(result[1][1])[:3]]
+            if isinstance(result, tuple)
+            else [result]
+        )
+
+    x = tensor(arrays[0])
+    module = torch.nn.LSTM(inputs, units).to(x.device)
+    with torch.no_grad():
+        for parameter, array in zip(module.parameters(), (*arrays[1:], 0 * arrays[3])):
+            parameter.copy_(tensor(array.T))
+
+    def from_torch(results):
+        return [*results[:2], *(weight.T for weight in results[2:5])]
+
+    return Row(
+        str((steps, batch, inputs, units)),
+        *lstm_cost(steps, batch, inputs, units),
+        {
+            OURS: in_jax(our_lstm, *arrays),
+            "lax.scan": in_jax(plain, *arrays),
+            "Flax": in_jax(flax, arrays[0], params, results=from_flax),
+            "PyTorch": in_torch(
+                lambda x, *_: module(x)[0], x, *module.parameters(), results=from_torch
+            ),
+        },
+    )
+
+
+def matrices(batch, n):
+    """Well conditioned, with their rows shuffled so that they need pivoting."""
+    a = normal(0, batch, n, n, scale=0.3 / n**0.5) + 3 * np.eye(n, dtype=np.float32)
+    order = np.random.default_rng(1).permuted(np.broadcast_to(np.arange(n), (batch, n)), axis=1)
+    return np.take_along_axis(a, order[..., None], 1)
+
+
+def lu(batch, n):
+    a = matrices(batch, n)
+    contenders = {
+        OURS: in_jax(linalg.lu, a),
+        "lax.linalg": in_jax(lambda a: lax.linalg.lu(a)[::2], a),
+        "PyTorch": in_torch(lambda a: torch.linalg.lu_factor(a).LU, tensor(a)),
+    }
+    return Row(str((batch, n)), batch * 2 * n**3 / 3, 2 * a.nbytes, contenders)
+
+
+def solve(batch, n):
+    a, b = matrices(batch, n), normal(2, batch, n, 1)
+    contenders = {
+        OURS: in_jax(linalg.solve, a, b),
+        "jnp.linalg": in_jax(jnp.linalg.solve, a, b),
+        "PyTorch": in_torch(torch.linalg.solve, tensor(a), tensor(b)),
+    }
+    return Row(str((batch, n)), batch * 2 * n**3 / 3, a.nbytes + 2 * b.nbytes, contenders)
+
+
+def loop(steps, bound, batch, width):
+    z, w = normal(0, batch, width), normal(1, width, width, scale=width**-0.5)
+
+    def looped(while_loop):
+        def run(z, w, steps):
+            def body(state):
+                return state[0] + 1, state[1] + jnp.tanh(state[1] @ w) / steps
+
+            return while_loop(lambda state: state[0] < steps, body, (jnp.int32(0), z))[1]
+
+        return in_jax(run, z, w, fixed=(np.int32(steps),))
+
+    def masked(cond, body, state):
+        def step(state, _):
+            return jax.tree.map(
+                lambda new, old: jnp.where(cond(state), new, old), body(state), state
+            ), None
+
+        return lax.scan(step, state, length=bound)[0]
+
+    def checkpointed(*arguments):
+        return equinox.internal.while_loop(*arguments, max_steps=bound, kind="checkpointed")
+
+    def eager(z, w):
+        for _ in range(steps):
+            z = z + torch.tanh(z @ w) / steps
+        return z
+
+    contenders = {
+        OURS: looped(control.while_loop),
+        "masked scan": looped(masked),
+        "Equinox": looped(checkpointed),
+        "PyTorch": in_torch(eager, tensor(z), tensor(w)),
+    }
+    return Row(
+        str((steps, bound, batch, width)),
+        2 * steps * batch * width**2,
+        2 * z.nbytes + w.nbytes,
+        contenders,
+    )
+
+
+FAMILIES = {
+    "separable": lambda: (separable(*size) for size in SEPARABLE),
+    "lstm": lambda: (lstm(*size) for size in LSTM),
+    "lu": lambda: (lu(*size) for size in MATRICES),
+    "solve": lambda: (solve(*size) for size in MATRICES),
+    "loop": lambda: (loop(*size) for size in LOOP),
+}

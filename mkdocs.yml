@@ -1,0 +1,32 @@
+site_name: jaxops
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+hooks: [docs/supported_ops.py]
+exclude_docs: "*.py"
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_root_heading: false
+            show_root_toc_entry: false
+            separate_signature: true
+            members_order: source
+            docstring_options: { warn_missing_types: false }
+nav:
+  - Getting started: index.md
+  - Ops: [ops.md, loops.md, frameworks.md]
+  - Models: [models.md, tensorflow.md, onnx.md, nd4j.md, cli.md, supported-ops.md, limits.md]
+  - Inside: [performance.md, devices.md, architecture.md]
+  - Reference:
+      - reference/rnn.md
+      - reference/conv.md
+      - reference/linalg.md
+      - reference/control.md
+      - reference/init.md
+      - reference/models.md

@@ -1,0 +1,54 @@
+"""With the batch split over four devices, results are unchanged and nothing gathers the batch."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jaxops
+from tests.numerics import assert_close, normal
+from tests.ops.catalogue import MANY, OPS, example
+
+DIGITS = Path(__file__).resolve().parents[2] / "examples" / "digits_lstm" / "model.pb"
+# JAX fixes its devices when it starts, so these tests run in a process of their own.
+INSIDE = "JAXOPS_TEST_DEVICES" in os.environ
+
+
+def check_sharded(function, x, *weights):
+    def loss(*arguments):
+        result = function(*arguments)
+        return sum((leaf**2).sum() for leaf in jax.tree.leaves(result)), result
+
+    both = jax.jit(jax.grad(loss, range(1 + len(weights)), has_aux=True))
+    mesh = Mesh(np.array(jax.devices("cpu")), ("batch",))
+    split = jax.device_put(x, NamedSharding(mesh, PartitionSpec("batch")))
+    shared = jax.device_put(weights, NamedSharding(mesh, PartitionSpec()))
+    compiled = both.lower(split, *shared).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert "all-to-all" not in compiled.as_text()
+    assert_close(compiled(split, *shared), both(x, *weights))
+
+
+if INSIDE:
+
+    @pytest.mark.parametrize(("name", "batch"), [*((name, 8) for name in OPS), *MANY.items()])
+    def test_op(name, batch):
+        function, arguments = example(name, batch)
+        check_sharded(function, *arguments)
+
+    def test_loaded_model():
+        model = jaxops.load(DIGITS)
+        check_sharded(lambda x, params: model.apply(params, x), normal(0, 8, 8, 8), model.params)
+
+else:
+
+    def test_on_four_devices():
+        settings = {"JAXOPS_TEST_DEVICES": "1", "JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+        result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout

@@ -1,0 +1,35 @@
+"""The examples do what they say."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.example
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+
+
+def run(name, folder):
+    return subprocess.check_output([sys.executable, EXAMPLES / f"{name}.py"], cwd=folder, text=True)
+
+
+def percentages(text):
+    return [float(number) for number in re.findall(r"([\d.]+)%", text)]
+
+
+def test_the_demo_reaches_97_percent(tmp_path):
+    assert percentages(run("train_digits", tmp_path))[0] >= 97
+    assert (tmp_path / "out" / "digits_loss.png").stat().st_size
+
+
+def test_newton_recovers_the_stiffness(tmp_path):
+    fitted, true = (
+        line.split(":")[1].split() for line in run("fit_through_newton", tmp_path).splitlines()
+    )
+    assert fitted == true
+
+
+def test_two_processes_match_one(tmp_path):
+    assert "The losses match." in run("train_in_two_processes", tmp_path)
