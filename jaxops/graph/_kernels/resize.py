@@ -24,7 +24,7 @@ def check_resized(x: Tensor, lengths: dict[int, int]) -> None:
     """Raises unless `x` can be given these `lengths` by axis. Call it before `positions`."""
     if any(length < 0 for length in lengths.values()):
         raise ValueError(f"cannot resize to the sizes {list(lengths.values())}")
-    namespace(x, shape=[max(lengths.get(axis, size), 1) for axis, size in enumerate(x.shape)])
+    namespace(x, shape=[lengths.get(axis, size) or 1 for axis, size in enumerate(x.shape)])
 
 
 def positions(old: int, new: int, convention: str, scale: float | None = None) -> np.ndarray:

@@ -152,10 +152,10 @@ def pad(x: Tensor, pairs: Tensor, mode: str = "constant", value: Tensor | None =
     widths = np.maximum(pairs, 0).tolist()
     if mode != "constant":
         return namespace(x, shape=shape).pad(x, widths, mode)
-    value = np.zeros((), x.dtype) if value is None else value.reshape(()).astype(x.dtype)
-    if namespace(x, value, shape=shape) is np:
-        return np.pad(x, widths, constant_values=value)
-    return lax.pad(x, value, [(low, high, 0) for low, high in widths])
+    fill = np.zeros((), x.dtype) if value is None else value.reshape(()).astype(x.dtype)
+    if namespace(x, fill, shape=shape) is np:
+        return np.pad(x, widths, constant_values=fill)
+    return lax.pad(x, fill, [(low, high, 0) for low, high in widths])
 
 
 def depth_to_space(

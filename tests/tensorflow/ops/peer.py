@@ -1,7 +1,8 @@
 """Runs one TensorFlow op in TensorFlow and, through a saved graph, in jaxops."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -122,3 +123,39 @@ def check(case, folder):
         assert_same(constant[name], value, case.tolerance)
     for name, gradient in zip(wrt, gradients):
         assert_same(slopes[name], gradient, 5 * case.tolerance)
+
+
+def check_dtypes(case, dtype, folder):
+    """In 64-bit mode, with `dtype` for float32, the results have TensorFlow's dtypes."""
+
+    def convert(value):
+        if isinstance(value, list):
+            return [convert(item) for item in value]
+        return value.astype(dtype) if getattr(value, "dtype", None) == np.float32 else value
+
+    try:
+        graph, outputs, feeds = build(replace(case, inputs=tuple(map(convert, case.inputs))), True)
+    except TypeError:  # TensorFlow does not define the op for this dtype
+        graph, outputs, feeds = build(case, fed=True)
+    with jax.enable_x64():
+        apply = partial(load(graph, outputs, folder).apply, {})
+        results = jax.eval_shape(apply, feeds) if case.jit else apply(feeds)
+    assert [results[y.name].dtype for y in outputs] == [y.dtype.as_numpy_dtype for y in outputs]
+
+
+def check_mixed(case, folder):
+    """Any one input can be batched and differentiated while the others stay NumPy arrays."""
+    graph, outputs, feeds = build(case, fed=True)
+    model = load(graph, outputs, folder)
+    for name, value in feeds.items():
+
+        def run(value, name=name):
+            return model.apply({}, feeds | {name: value})
+
+        def total(value):
+            return sum((y.sum() for y in run(value).values() if y.dtype == np.float32), 0.0)
+
+        batched = jax.eval_shape(jax.vmap(run), np.stack([value, value]))
+        assert all(y.shape.is_compatible_with(batched[y.name].shape[1:]) for y in outputs)
+        if value.dtype == np.float32:
+            assert jax.eval_shape(jax.grad(total), value).shape == value.shape

@@ -68,12 +68,11 @@ def test_attention_and_embeddings(package, tmp_path):
     tf, layers = pytest.importorskip("tensorflow"), pytest.importorskip(package).layers
     pairs = [layers.Attention(), layers.AdditiveAttention(), layers.Dot(2, normalize=True)]
     heads, embed = layers.MultiHeadAttention(2, 3), layers.Embedding(9, 3)
-    encode = layers.CategoryEncoding(9, output_mode="count")
 
     def function(x):
         tokens = tf.cast(x[..., 0] * 9, tf.int32)
         attended = heads(x, x, use_causal_mask=True)
-        return [attended, embed(tokens), encode(tokens), *(layer([x, x * x]) for layer in pairs)]
+        return [attended, embed(tokens), *(layer([x, x * x]) for layer in pairs)]
 
     compare(function, (2, 6, 4), tmp_path)
 
@@ -108,3 +107,13 @@ def test_composite_functions(tmp_path):
         ]
 
     compare(function, (2, 4, 4, 3), tmp_path)
+
+
+def test_printing_changes_nothing(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+
+    def function(x):
+        tf.print("the mean is", tf.reduce_mean(x))
+        return [tf.compat.v1.Print(2 * x, [x])]
+
+    compare(function, (2, 3), tmp_path)

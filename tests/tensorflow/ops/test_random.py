@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxops.formats.tensorflow._ops import OPS
+from tests.tensorflow.ops.peer import load
 from tests.tensorflow.ops.samples import floats, ints
 
 COUNT = 20_000
@@ -51,3 +52,28 @@ def test_shuffle_permutes_whole_rows():
     shuffled = draw("RandomShuffle", ints(*rows)).tolist()
     assert shuffled != rows
     assert sorted(shuffled) == rows
+
+
+@pytest.mark.peer
+def test_tensorflows_samplers_have_the_same_shapes_dtypes_and_means(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    with tf.Graph().as_default() as graph:
+        outputs = [
+            tf.nn.dropout(tf.ones(SHAPE), 0.3, seed=5),
+            tf.random.gamma(SHAPE, [1.0, 3.0], seed=5),
+            tf.random.stateless_categorical([[0.0, 1.0, 2.0]], COUNT, SEED),
+            tf.random.stateless_gamma(SHAPE, SEED, 2.0),
+            tf.random.stateless_poisson(SHAPE, SEED, 2.0),
+            tf.random.stateless_truncated_normal(SHAPE, SEED, 1.0, dtype=tf.float16),
+            tf.random.stateless_uniform(SHAPE, SEED, 3, 9, tf.int32),
+            tf.random.stateless_uniform(SHAPE, SEED, None, None, tf.int32),
+            tf.random.experimental.stateless_shuffle(tf.range(COUNT), SEED),
+        ]
+    got = load(graph, outputs, tmp_path)({}, key=jax.random.key(0))
+    with tf.compat.v1.Session(graph=graph) as session:
+        for output, expected in zip(outputs, session.run(outputs)):
+            ours, expected = np.asarray(got[output.name]), expected.astype(float)
+            assert ours.shape == expected.shape
+            assert ours.dtype == jax.dtypes.canonicalize_dtype(output.dtype.as_numpy_dtype)
+            error = 5 * expected.std() / np.sqrt(COUNT)
+            assert ours.mean(dtype=float) == pytest.approx(expected.mean(), abs=error)

@@ -13,7 +13,7 @@ from jaxops.formats.tensorflow._ops._attributes import COMPLEX64, FLOAT32, INT64
 from jaxops.graph._ir import Op, Role
 from jaxops.graph._kernels import elementwise, reductions
 from jaxops.graph._kernels.elementwise import binary, cast, divide, select, unary
-from jaxops.graph._kernels.layers import along
+from jaxops.graph._kernels.layers import along, widen
 from jaxops.graph._kernels.shapes import integer
 from jaxops.graph._values import Tensor, canonical, is_floating, is_static
 
@@ -31,7 +31,7 @@ _BINARY = {
     "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor", "FloorMod": "mod",
     "Greater": "greater", "GreaterEqual": "greater_equal", "Less": "less",
     "LessEqual": "less_equal", "LogicalOr": "logical_or", "Mod": "fmod", "Mul": "multiply",
-    "NextAfter": "nextafter", "Sub": "subtract", "TruncateMod": "fmod",
+    "Sub": "subtract", "TruncateMod": "fmod",
 }  # fmt: skip
 
 
@@ -175,7 +175,7 @@ OPS = {
     "Igamma": _two(special.gammainc),
     "Igammac": _two(special.gammaincc),
     "Lgamma": _one(special.gammaln),
-    "Ndtri": _one(special.ndtri),
+    "Ndtri": Op(lambda p: special.ndtri(widen(p)).astype(p.dtype)),
     "Polygamma": _two(lax.polygamma),
     "Xlog1py": _two(special.xlog1py),
     "Xlogy": _two(special.xlogy),

@@ -64,7 +64,8 @@ def _convolve(
     """A convolution, or given its input's `sizes` its transpose. The shapes imply the groups."""
     dilation = _spatial(dilations, data_format, "dilations")
     spans = tuple((taps - 1) * rate + 1 for taps, rate in zip(kernel.shape, dilation))
-    options = _layout(x, spans, strides, padding, explicit, data_format) | {"dilation": dilation}
+    options = _layout(x, spans, strides, padding, explicit, data_format)
+    options["dilation"] = dilation
     channels = channel_axis(data_format)
     if sizes is None:
         return conv.conv(x, kernel, groups=max(x.shape[channels] // kernel.shape[-2], 1), **options)

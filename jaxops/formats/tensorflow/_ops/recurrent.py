@@ -89,15 +89,15 @@ def _cudnn_layer(
     mode: str, x: Tensor, weights: tuple[Tensor, ...], hidden: Tensor, cell: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     if mode == "gru":
-        return *rnn.gru(x, rnn.GRUWeights(*weights), hidden, **options), cell
-    summed = *weights[:2], weights[2] + weights[3]
+        y, hidden = rnn.gru(x, rnn.GRUWeights(*weights), hidden, **options)
+        return y, hidden, cell
+    summed = weights[0], weights[1], weights[2] + weights[3]
     if mode == "lstm":
         y, state = rnn.lstm(x, rnn.LSTMWeights(*summed), rnn.LSTMState(cell, hidden), **options)
         return y, state.hidden, state.cell
     activation = jax.nn.relu if mode == "rnn_relu" else jnp.tanh
-    return *rnn.simple_rnn(
-        x, rnn.RNNWeights(*summed), hidden, activation=activation, **options
-    ), cell
+    y, hidden = rnn.simple_rnn(x, rnn.RNNWeights(*summed), hidden, activation=activation, **options)
+    return y, hidden, cell
 
 
 def _cudnn_rnn(

@@ -22,9 +22,9 @@ def _transform(
     Tcomplex: np.dtype = COMPLEX64,
 ) -> Tensor:
     """A transform of the last `rank` axes, which are first cut or padded to fit `lengths`."""
-    lengths = x.shape[-rank:] if lengths is None else shapes.sizes(lengths)
-    namespace(x, shape=(*x.shape[:-rank], *lengths))
-    result = getattr(jnp.fft, name)(x, lengths, range(-rank, 0))
+    shape = x.shape[-rank:] if lengths is None else shapes.sizes(lengths)
+    namespace(x, shape=(*x.shape[:-rank], *shape))
+    result = getattr(jnp.fft, name)(x, shape, range(-rank, 0))
     return cast(result, Treal if name == "irfftn" else Tcomplex)
 
 

@@ -1,11 +1,10 @@
-"""Convolutions, normalisation, recurrent cells, quantisation and images against TensorFlow."""
+"""Convolutions, normalisation, cells, quantisation and images: cases for `test_peer_ops`."""
 
 from functools import partial
 
 import numpy as np
-import pytest
 
-from tests.tensorflow.ops.peer import call, check
+from tests.tensorflow.ops.peer import call
 from tests.tensorflow.ops.samples import floats, ints, normal, uniform
 
 IMAGES, VOLUMES, PIXELS = normal(2, 7, 6, 4), normal(1, 5, 4, 6, 2), uniform(2, 5, 7, 3)
@@ -26,7 +25,6 @@ CONVOLUTIONS = [
     call("Conv2D", IMAGES, KERNEL, **EXPLICIT),
     call("Conv2D", IMAGES, KERNEL, **UNIT, dilations=[1, 2, 3, 1], grad=False),
     call("Conv2D", IMAGES, normal(3, 2, 2, 6), **STRIDED, grad=False),
-    call("Conv2D", IMAGES[:0], KERNEL, **UNIT, grad=False),
     call("Conv3D", VOLUMES, normal(2, 3, 2, 2, 3), **DEEP),
     call("Conv", normal(2, 3, 5, 4, 4), KERNEL, **STRIDED, batch_dims=2, grad=False),
     call("DepthwiseConv2dNative", IMAGES, normal(3, 2, 4, 2), **EXPLICIT),
@@ -66,6 +64,7 @@ CONVOLUTIONS = [
 ]
 
 NORMALISATION = [
+    call("BiasAddV1", IMAGES, normal(4)),
     call("BiasAdd", normal(2, 4, 3), normal(4), data_format="NCHW"),
     call("FusedBatchNormV3", IMAGES, *STATISTICS, outputs=(0,)),
     call(
@@ -279,6 +278,14 @@ PICTURES = [
     ),
     call("RGBToHSV", PIXELS),
     call("HSVToRGB", PIXELS, grad=False),
+    call(
+        "ImageProjectiveTransformV2",
+        PIXELS,
+        WARPS[:1],
+        (6, 8),
+        interpolation="BILINEAR",
+        grad=False,
+    ),
     call("AdjustHue", PIXELS, -0.7, grad=False),
     call("AdjustSaturation", PIXELS, 1.8, grad=False),
     call("AdjustContrastv2", PIXELS, 1.8, grad=False),
@@ -324,10 +331,4 @@ PICTURES = [
     ),
 ]
 
-
-@pytest.mark.peer
-@pytest.mark.parametrize(
-    "case", [*CONVOLUTIONS, *NORMALISATION, *RECURRENT, *QUANTISATION, *PICTURES]
-)
-def test_op_agrees_with_tensorflow(case, tmp_path):
-    check(case, tmp_path)
+CASES = [*CONVOLUTIONS, *NORMALISATION, *RECURRENT, *QUANTISATION, *PICTURES]

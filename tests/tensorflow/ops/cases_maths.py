@@ -1,10 +1,9 @@
-"""Elementwise ops, reductions, linear algebra and signals against TensorFlow."""
+"""Elementwise ops, reductions, linear algebra and signals: cases for `test_peer_ops`."""
 
 import numpy as np
-import pytest
 from numpy import inf, nan
 
-from tests.tensorflow.ops.peer import call, check
+from tests.tensorflow.ops.peer import call
 from tests.tensorflow.ops.samples import complexes, floats, ints, normal, uniform
 
 EDGES = floats(-inf, -7, -2.5, -1, -0.5, 0, 0.5, 1, 1.5, 6, 7, inf, nan)
@@ -72,7 +71,6 @@ ELEMENTWISE = [
     call("Pow", floats(-2, 0, 0, 3), floats(2, 2, 1, 0.5)),
     call("Pow", normal(4), 3.0),
     call("Pow", ints(2, -3, 0), ints(10, 3, 0)),
-    call("NextAfter", floats(1, 1), floats(2, 0), grad=False, tolerance=0),
     *(call(op, ints(-5, 5, 5, -5), ints(1, -1, 40, 40)) for op in ("LeftShift", "RightShift")),
     *(
         call(op, ints(1, 2), ints(1, 2, 3), incompatible_shape_error=False)
@@ -94,6 +92,7 @@ ELEMENTWISE = [
         for op in ["Angle", "ComplexAbs", "Conj", "Exp", "Imag", "Real", "Sign", "Sqrt"]
     ),
     call("SquaredDifference", complexes(3), complexes(2, 3)),
+    *(call(op, normal(3), grad=False) for op in ("GuaranteeConst", "PreventGradient", "Snapshot")),
     call("StopGradient", normal(3)),
     call("EnsureShape", normal(2, 3), shape=[None, 3]),
     call("CheckNumericsV2", normal(3), message="fine"),
@@ -189,6 +188,7 @@ SIGNALS = [
     call("RFFT2D", normal(2, 5, 6), (4, 5)),
     call("RFFT3D", normal(2, 4, 4), (2, 4, 4)),
     call("IRFFT", complexes(2, 5), (7,)),
+    call("IRFFT3D", complexes(2, 4, 4), (2, 4, 6)),
     call("IRFFT2D", complexes(2, 4, 4), (4, 6)),
     call("AudioSpectrogram", normal(50, 2), window_size=12, stride=5, grad=False),
     call(
@@ -202,8 +202,4 @@ SIGNALS = [
     call("Mfcc", uniform(1, 3, 257), 16000, grad=False, tolerance=1e-4),
 ]
 
-
-@pytest.mark.peer
-@pytest.mark.parametrize("case", [*ELEMENTWISE, *REDUCTIONS, *LINEAR_ALGEBRA, *SIGNALS])
-def test_op_agrees_with_tensorflow(case, tmp_path):
-    check(case, tmp_path)
+CASES = [*ELEMENTWISE, *REDUCTIONS, *LINEAR_ALGEBRA, *SIGNALS]

@@ -1,4 +1,4 @@
-"""Ops and layouts that TensorFlow runs only on a GPU, against their equivalents."""
+"""Ops and layouts for which TensorFlow has no plain CPU kernel, against their equivalents."""
 
 import numpy as np
 import pytest
@@ -27,6 +27,15 @@ def test_channels_first_is_channels_last_transposed(op, others, attrs):
     moved = {k: tuple(v[i] for i in order) if isinstance(v, tuple) else v for k, v in attrs.items()}
     got = function(IMAGES.transpose(order), *others, **moved, data_format="NCHW")
     assert_allclose(got, function(IMAGES, *others, **attrs).transpose(order), atol=1e-5)
+
+
+def test_fused_depthwise_convolution_adds_its_bias_before_the_activation():
+    kernel, bias, steps = normal(3, 2, 4, 2), normal(8), ("BiasAdd", "Relu6")
+    fused = OPS["_FusedDepthwiseConv2dNative"].function(
+        IMAGES, kernel, bias, fused_ops=steps, **WINDOW
+    )
+    plain = OPS["DepthwiseConv2dNative"].function(IMAGES, kernel, **WINDOW)
+    assert_allclose(fused, np.clip(plain + bias, 0, 6), atol=1e-5)
 
 
 def test_fused_batch_norm_adds_its_side_input_before_the_activation():

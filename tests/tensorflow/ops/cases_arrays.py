@@ -1,10 +1,9 @@
-"""Shapes, slices, gathers, scatters and segments against TensorFlow."""
+"""Shapes, slices, gathers, scatters and segments: cases for `test_peer_ops`."""
 
 import numpy as np
-import pytest
 from numpy import nan
 
-from tests.tensorflow.ops.peer import call, check
+from tests.tensorflow.ops.peer import call
 from tests.tensorflow.ops.samples import complexes, floats, ints, normal, uniform
 
 X = normal(3, 4, 5)
@@ -199,8 +198,4 @@ GRADIENTS = [
     call("StridedSliceGrad", (3, 4), (0, 1), (3, 2), (2, 1), normal(2), shrink_axis_mask=2),
 ]
 
-
-@pytest.mark.peer
-@pytest.mark.parametrize("case", [*SHAPES, *SLICES, *SEARCHES, *SEGMENTS, *GRADIENTS])
-def test_op_agrees_with_tensorflow(case, tmp_path):
-    check(case, tmp_path)
+CASES = [*SHAPES, *SLICES, *SEARCHES, *SEGMENTS, *GRADIENTS]
