@@ -1,14 +1,13 @@
 """Spotify's pretrained note transcriber, a Keras SavedModel in the `basic-pitch` wheel."""
 
-import subprocess
-import sys
-import zipfile
+import shutil
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxops
+from tests.downloads import from_wheel
 
 pytestmark = [pytest.mark.pretrained, pytest.mark.peer]
 
@@ -16,14 +15,8 @@ SAMPLES, RATE = 43844, 22050
 
 
 @pytest.fixture
-def folder(request, tmp_path):
-    cache = request.config.cache.mkdir("basic-pitch")
-    if not any(cache.glob("*.whl")):
-        download = ["pip", "download", "--no-deps", "--only-binary=:all:", "basic-pitch==0.4.0"]
-        subprocess.run([sys.executable, "-m", *download, "--dest", cache], check=True)
-    with zipfile.ZipFile(next(cache.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path)
-    return tmp_path / "basic_pitch/saved_models/icassp_2022/nmp"
+def folder(tmp_path):
+    return shutil.copytree(from_wheel("basic-pitch", "icassp_2022/nmp"), tmp_path / "nmp")
 
 
 def test_it_gives_tensorflows_outputs_before_and_after_saving(folder):

@@ -154,7 +154,7 @@ class Bundle:
                 raise ModelError("its checksum does not match")
             return message_class(kind).FromString(data[start + 4 :])
 
-    def files(self, replaced: Mapping[bytes, np.ndarray]) -> dict[str, bytes | bytearray]:
+    def files(self, replaced: Mapping[bytes, np.ndarray]) -> dict[str, bytearray]:
         """The checkpoint's files by suffix. No size changes, so tensors are replaced in place."""
         table = bytearray(self._table)
         shards = {suffix: bytearray(data) for suffix, data in self._shards.items()}

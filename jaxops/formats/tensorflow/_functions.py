@@ -20,7 +20,7 @@ _CALLS = dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",))
 _LOOPS = dict.fromkeys(("While", "StatelessWhile"), ("cond", "body"))
 _IFS = dict.fromkeys(("If", "StatelessIf"), ("else_branch", "then_branch"))
 _CASES = dict.fromkeys(("Case", "StatelessCase"), ("branches",))
-FUNCTION_ATTRIBUTES = _CALLS | _LOOPS | _IFS | _CASES
+FUNCTION_ATTRIBUTES: dict[str, tuple[str, ...]] = {**_CALLS, **_LOOPS, **_IFS, **_CASES}
 
 _FRAME_OPENERS = {"Enter", "RefEnter", "Switch", "RefSwitch"}
 _BOOL = list(DATA_TYPES).index("BOOL")

@@ -50,9 +50,10 @@ class SavedModel:
     def write(self, path: Path, constants: Constants, variables: Variables) -> None:
         folder = path.parent if path.name in _SAVED_MODEL_FILES else path
         name = _SAVED_MODEL_FILES[self.graph.text is not None]
-        files = {**self.extras, Path(name): self.graph.with_constants(constants)}
+        files: dict[Path, bytes | bytearray | Path] = dict(self.extras)
+        files[Path(name)] = self.graph.with_constants(constants)
         for suffix, data in self.bundle.files(variables).items() if self.bundle else ():
-            files[Path("variables", f"variables{suffix}")] = data  # pyright: ignore
+            files[Path("variables", f"variables{suffix}")] = data
         clashes = sorted({file.parts[0] for file in files if (folder / file.parts[0]).exists()})
         if clashes and not any((folder / other).exists() for other in _SAVED_MODEL_FILES):
             raise FileExistsError(
@@ -85,10 +86,9 @@ class Checkpoint:
         prefix = Path(_CHECKPOINT_SUFFIX.sub("", str(path)))
         in_folder = path.is_dir() or (self.given_as_folder and not path.suffix)
         prefix = path / self.name if in_folder else prefix
-        files = self.bundle.files(variables) if self.bundle else {}
-        files[".meta"] = self.graph.with_constants(constants)
         with staged(Path(f"{prefix}.meta")) as meta:
-            for suffix, data in files.items():
+            meta.write_bytes(self.graph.with_constants(constants))
+            for suffix, data in self.bundle.files(variables).items() if self.bundle else ():
                 meta.with_name(prefix.name + suffix).write_bytes(data)
             # An existing record of a training run is replaced only to make the folder load.
             latest = _latest(prefix.parent, self.graph.limits)
