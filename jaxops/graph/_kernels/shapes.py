@@ -6,6 +6,7 @@ Sizes and axes are Python or NumPy integers. Static tensors give static results.
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -137,7 +138,7 @@ def arange(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
     return start.reshape(()) + xp.arange(count).astype(first.dtype) * step.reshape(())
 
 
-def pad(x: Tensor, pairs: Tensor, mode: str = "constant", value: Tensor | None = None) -> Tensor:
+def pad(x: Tensor, pairs: Tensor, mode: Any = "constant", value: Tensor | None = None) -> Tensor:
     """Adds (before, after) elements on each axis, in one of NumPy's modes. Negatives crop."""
     pairs = np.asarray(pairs, np.int64)
     if pairs.size != 2 * x.ndim:
@@ -151,7 +152,13 @@ def pad(x: Tensor, pairs: Tensor, mode: str = "constant", value: Tensor | None =
         x = x[tuple(slice(low, size - high) for (low, high), size in zip(cuts, x.shape))]
     widths = np.maximum(pairs, 0).tolist()
     if mode != "constant":
-        return namespace(x, shape=shape).pad(x, widths, mode)
+        xp = namespace(x, shape=shape)
+        if (pairs.max(axis=1) <= x.shape).all():
+            return xp.pad(x, widths, mode)
+        # JAX would trace one copy of `x` after another.
+        for axis, (size, pair) in enumerate(zip(x.shape, widths)):
+            x = xp.take(x, np.pad(np.arange(size), pair, mode), axis)
+        return x
     fill = np.zeros((), x.dtype) if value is None else value.reshape(()).astype(x.dtype)
     if namespace(x, fill, shape=shape) is np:
         return np.pad(x, widths, constant_values=fill)

@@ -127,6 +127,12 @@ def test_reverse_sequence_leaves_the_padding():
     assert_array_equal(indexing.reverse_sequence(X, lengths, 1, 0), expected)
 
 
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
+def test_pad_crops_and_may_be_wider_than_the_tensor(mode):
+    got = shapes.pad(jnp.asarray(X), [(-1, 1), (0, 0), (17, 2)], mode)
+    assert_array_equal(got, np.pad(X[1:], [(0, 1), (0, 0), (17, 2)], mode))
+
+
 def test_space_to_batch_takes_each_offset_and_comes_back():
     moved = shapes.space_to_batch(X, [2, 3], [[0, 0], [1, 0]])
     padded = np.pad(X, [(0, 0), (0, 0), (1, 0)])

@@ -53,6 +53,7 @@ def test_a_huge_result_is_refused_before_it_is_made(op, inputs, attrs):
         ("Conv2D", (IMAGE, normal(1, 1, 4, 4)), WINDOW | {"padding": "FULL"}, "FULL"),
         ("Conv2D", (IMAGE, normal(1, 1, 4, 4)), WINDOW | {"strides": (2, 1, 1, 1)}, "batch"),
         ("MirrorPad", (normal(3), ints([1, 1])), {"mode": "WRAP"}, "WRAP"),
+        ("MirrorPad", (normal(3), ints([3, 1])), {"mode": "REFLECT"}, "too wide"),
         ("Pad", (normal(3), ints([-1, 1])), {}, "negative"),
         ("_FusedMatMul", (normal(2, 2), normal(2, 2)), {"fused_ops": ("Swirl",)}, "Swirl"),
         ("GatherV2", (normal(3), ints(-1), np.int32(0)), {}, "negative"),

@@ -54,6 +54,8 @@ def _pad(x: Tensor, paddings: Tensor, value: Tensor | None = None) -> Tensor:
 
 def mirror_pad(x: Tensor, paddings: Tensor, *, mode: str) -> Tensor:
     mode = choose("mode", mode, {"REFLECT": "reflect", "SYMMETRIC": "symmetric"})
+    if (paddings.max(axis=-1, initial=0) > np.subtract(x.shape, mode == "reflect").clip(0)).any():
+        raise ValueError(f"the paddings {paddings.tolist()} are too wide to mirror {x.shape}")
     return shapes.pad(x, shapes.sizes(paddings), mode)
 
 

@@ -122,6 +122,7 @@ def _fill_empty_rows(
 ) -> tuple[Tensor, ...]:
     """The new indices and values, which rows were empty, and where each old entry went."""
     namespace(indices, shape=(shapes.sizes(shape)[0], len(shape)))
+    indexing.check_indices(indices[:, 0], shape[0], negative=False)
     empty = np.bincount(indices[:, 0], minlength=shape[0]) == 0
     added = np.pad(np.argwhere(empty), [(0, 0), (0, len(shape) - 1)])
     every = np.concatenate([indices, added])
