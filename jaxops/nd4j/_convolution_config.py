@@ -150,7 +150,7 @@ class DeConv2DConfig(Conv2DConfig):
 
 @dataclass
 class Pooling2DConfig(_Window2D):
-    """The stride defaults to 1. An average with `extra` 1 counts the padding, and with 0 does not."""
+    """The stride defaults to 1. An average counts the padding if `extra` is 1."""
 
     _options = ("isSameMode", "extra", "layout")
 

@@ -248,7 +248,7 @@ class DynamicCustomOp(DifferentialFunction):
             raise ND4JIllegalStateException(f"Op {str(self)!r}: {problem}.")
 
     def calculateOutputShape(self, context: Any = None) -> list[LongShapeDescriptor]:
-        """From `jax.eval_shape` of the kernel. It is empty while inputs or arguments are missing."""
+        """From `jax.eval_shape` of the kernel. Empty while inputs or arguments are missing."""
         if context is not None:
             return context._applied_to(self).calculateOutputShape()
         if self._output_shapes:

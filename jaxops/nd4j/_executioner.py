@@ -94,8 +94,8 @@ def _delivered(op: DynamicCustomOp, results: Sequence[Any], targets: Sequence[An
     for k, buffer in buffers.items():
         if buffer.shape != results[k].shape:
             raise Rejected(
-                f"Op {str(op)!r}: output {k} must have shape {list(results[k].shape)}, but the array "
-                f"given for it has {list(buffer.shape)}."
+                f"Op {str(op)!r}: output {k} must have shape {list(results[k].shape)}, "
+                f"but the array given for it has {list(buffer.shape)}."
             )
     for k, buffer in buffers.items():
         buffer[...] = results[k]

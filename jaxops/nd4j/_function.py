@@ -336,7 +336,8 @@ class DifferentialFunction(Accessors):
         for position, variable in enumerate(args):
             if not isinstance(variable, SDVariable):
                 raise IllegalArgumentException(
-                    f"Op {str(self)!r}: input {position} must be an SDVariable; got {type(variable).__name__}."
+                    f"Op {str(self)!r}: input {position} must be an SDVariable; "
+                    f"got {type(variable).__name__}."
                 )
         self._args = [graph._admit(variable) for variable in args]
         # Without inputs, nothing would tie the op to the loop or branch that is being built.

@@ -47,18 +47,18 @@ def differentiate(op: Any, gradients: Sequence[Any]) -> list[Any]:
             return _vjp(lambda *inputs: op._run(inputs), op._operands(), cotangents)
 
     dtypes = [variable.dataType().dtype for variable in op.outputVariables()]
-    if len(gradients) > len(dtypes) or not op.args():
+    if len(gradients) > len(dtypes) or not op._args:
         raise Rejected(
-            f"Op {str(op)!r} has {len(op.args())} inputs and {len(dtypes)} outputs, but `doDiff` got "
-            f"{len(gradients)} gradients."
+            f"Op {str(op)!r} has {len(op._args)} inputs and {len(dtypes)} outputs, "
+            f"but `doDiff` got {len(gradients)} gradients."
         )
     forward = kernel.op(op._operation(), dtypes).function
 
     def backward(first: Any, *rest: Any) -> tuple[Any, ...]:
         return tuple(_vjp(forward, [first, *rest[len(given) :]], dict(zip(given, rest))))
 
-    first, *others = op.args()
-    input_types = [variable.dataType().dtype for variable in op.args()]
+    first, *others = op._args
+    input_types = [variable.dataType().dtype for variable in op._args]
     backward_kernel = Kernel(backward, Counts(), lambda *_: input_types)
     inputs = [first, *present(gradients), *others]  # ND4J's order for its `_bp` ops
     return GradientOp(f"{op.opName()}_bp", op.sameDiff, inputs, backward_kernel).outputVariables()

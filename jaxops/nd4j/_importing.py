@@ -53,7 +53,7 @@ def _decoded(attributes: Mapping[str, Any], decode: Callable[[Any], Any]) -> dic
 
 
 def stored_input(node: Any, position: int, sameDiff: Any, graph: Any) -> np.ndarray | None:
-    """The value of a node's input, if the SameDiff, the `GraphDef` or the `GraphProto` stores it."""
+    """A node's input, if the SameDiff, the `GraphDef` or the `GraphProto` stores its value."""
     if position >= len(getattr(node, "input", ())):
         return None
     name = node.input[position].removesuffix(":0")

@@ -55,7 +55,7 @@ class WeightInitScheme:
         return self._type
 
     def create(self, *arguments: Any) -> Any:
-        """Draws an array for `([dataType,] shape...)`, or fills the NumPy `view` of `(shape, view)`."""
+        """Draws an array of `([dataType,] shape...)`, or with `(shape, view)` into a NumPy view."""
         rest = list(arguments)
         dtype = take(rest, is_dtype)
         view = rest.pop() if len(rest) == 2 and np.ndim(rest[0]) and is_array(rest[1]) else None
@@ -102,7 +102,7 @@ class IdentityInitScheme(WeightInitScheme):
 
 
 class DistributionInitScheme(WeightInitScheme):
-    """Draws from `distribution`: a function of `(key, shape)`, or an object with `sample(shape)`."""
+    """Draws from a function of `(key, shape)`, or from an object with `sample(shape)`."""
 
     _type, _fields = WeightInit.DISTRIBUTION, ("distribution",)
 

@@ -119,7 +119,7 @@ class TriangularSolve(_MatrixOp):
 
 
 class Lstsq(_MatrixOp):
-    """Least squares, from `([sameDiff,] a, b, l2[, fast])`. Unless it is `fast`, `l2` is not used."""
+    """Least squares, from `([sameDiff,] a, b, l2[, fast])`. Only a `fast` one uses `l2`."""
 
     _op_name, _inputs = "lstsq", "a b"
     _settings: ClassVar = {"l2": 0.0, "fast": True}
@@ -132,7 +132,7 @@ class Logdet(_MatrixOp):
 
 
 class MatrixBandPart(_MatrixOp):
-    """Zeroes all but a band, from `([sameDiff,] input, minLower, maxUpper)`. -1 keeps a triangle."""
+    """Keeps only a band, from `([sameDiff,] input, minLower, maxUpper)`. -1 keeps a triangle."""
 
     _op_name, _tensorflow_names = "matrix_band_part", ("MatrixBandPart",)
 

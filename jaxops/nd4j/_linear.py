@@ -38,8 +38,8 @@ _SETTINGS = ("nIn", "nOut", "weightInitScheme", "biasWeightInitScheme")
 class Linear(BaseModule):
     """`x @ W.T + b`, from `([sameDiff,] nIn, nOut, weightInitScheme, biasWeightInitScheme)`.
 
-    The input arguments are `W[nOut, nIn]` and, unless its scheme is `None`, `b[nOut, 1]`. In a graph
-    they are variables, which the first `execSameDiff` creates.
+    The input arguments are `W[nOut, nIn]` and, unless its scheme is `None`, `b[nOut, 1]`. In a
+    graph they are variables, which the first `execSameDiff` creates.
     """
 
     _op_name, _has_descriptor = "linear", False
@@ -49,7 +49,8 @@ class Linear(BaseModule):
         graph, n_in, n_out, *schemes = self._unpack(arguments, names, biasWeightInitScheme=None)
         if arguments and (min(n_in or 0, n_out or 0) < 1 or schemes[0] is None):
             raise IllegalArgumentException(
-                f"Linear needs a positive `nIn` and `nOut` and a `weightInitScheme`; got {n_in}, {n_out} and {schemes[0]}."
+                f"Linear needs a positive `nIn` and `nOut` and a `weightInitScheme`; "
+                f"got {n_in}, {n_out} and {schemes[0]}."
             )
         self._start(graph, [])
         self._origin = replace(self._origin, kernel=LINEAR)

@@ -66,13 +66,14 @@ class DynamicCustomOpsBuilder:
     def _enough(self, what: str, values: Sequence[Any], needed: int) -> Sequence[Any]:
         if len(values) < needed:
             raise ND4JIllegalStateException(
-                f"Op {str(self._op)!r} needs at least {needed} {what} in one call, but got {len(values)}."
+                f"Op {str(self._op)!r} needs at least {needed} {what} in one call, "
+                f"but got {len(values)}."
             )
         return values
 
 
 class SameDiffBuilder(DynamicCustomOpsBuilder):
-    """Builds an op in graph mode, from variables or ops. `DynamicCustomOp.sameDiffBuilder` makes one."""
+    """Builds an op in graph mode, from variables or ops. `sameDiffBuilder` makes one."""
 
     def __init__(self, opName: str, sameDiff: Any) -> None:
         super().__init__(opName)

@@ -184,7 +184,7 @@ class Gradients:
 
 
 def jit_if_possible(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` under `jit`, or op by op from the time that a shape turns out to depend on values."""
+    """`function` under `jit`, or op by op once a shape turns out to depend on values."""
     versions = [jax.jit(function), function]
 
     def call(*arguments: Any) -> Any:

@@ -25,7 +25,8 @@ class _Recurrent(NamedOp):
             return []
         if not isinstance(weights, RNNWeights):
             raise IllegalArgumentException(
-                f"{type(self).__name__}: `weights` must be a weights class; got {type(weights).__name__}."
+                f"{type(self).__name__}: `weights` must be a weights class; "
+                f"got {type(weights).__name__}."
             )
         self._weights = weights
         return weights.argsWithInputs(list(inputs))
@@ -164,7 +165,7 @@ class GRUCell(_Recurrent):
 
 
 class GRU(NamedOp):
-    """A GRU over `x[T, B, I]`, from `([sameDiff,] x, hI, Wx, Wh, biases)`. It resets after the product."""
+    """A GRU that resets after the product, from `([sameDiff,] x[T, B, I], hI, Wx, Wh, biases)`."""
 
     _op_name = "gru"
 

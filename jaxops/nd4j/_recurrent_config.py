@@ -121,7 +121,7 @@ class RNNWeights(Bean):
 
 @dataclass(eq=False, kw_only=True)
 class LSTMWeights(RNNWeights):
-    """`weights` is [I+U, 4U] in the blocks input, candidate, forget, output. All five are needed."""
+    """`weights` is [I+U, 4U] in blocks input, candidate, forget, output. All five are needed."""
 
     weights: Any = None
     iWeights: Any = None
@@ -137,7 +137,7 @@ class LSTMWeights(RNNWeights):
 
 @dataclass(eq=False, kw_only=True)
 class LSTMLayerWeights(RNNWeights):
-    """`weights` is [I, 4U] and `rWeights` [U, 4U], in the blocks input, forget, candidate, output."""
+    """`weights` is [I, 4U] and `rWeights` [U, 4U], in blocks input, forget, candidate, output."""
 
     weights: Any = None
     iWeights: Any = None

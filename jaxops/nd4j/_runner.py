@@ -45,7 +45,7 @@ class Runner(GraphStore):
         self._updater_state: dict[SDVariable, State] = {}
 
     def output(self, placeholders: Placeholders, *outputs: Any) -> dict[str, jax.Array]:
-        """The named variables' values. Only what they need is run, compiled once per set of shapes."""
+        """The variables' values. Only what they need is run, compiled once per set of shapes."""
         names = tuple(spread(outputs))
         if not names:
             raise IllegalStateException("`output` needs the name of at least one variable.")
@@ -126,8 +126,8 @@ class Runner(GraphStore):
             )
         if unread := [key for key in ("updater", "regularization") if key in config._unread]:
             raise UnsupportedOperationException(
-                f"The saved `{unread[0]}`, {config._unread[unread[0]]!r}, has a class or a schedule "
-                "that jaxops lacks. Set another with setTrainingConfig."
+                f"The saved `{unread[0]}`, {config._unread[unread[0]]!r}, has a class or a "
+                "schedule that jaxops lacks. Set another with setTrainingConfig."
             )
         step, names = self._training_step(config), [loss.name() for loss in self._objective()]
 

@@ -102,7 +102,7 @@ class SameDiff(BaseOps, Runner):
         return self._filled(name, 1, list(shape))
 
     def placeHolder(self, name: str | None, dataType: Any, *shape: Any) -> SDVariable:
-        """A value that is fed, and cast to `dataType`. -1 is an unknown size, and `None` any shape."""
+        """A value that is fed and cast to `dataType`. -1 is any size, and `None` any shape."""
         variable = self._leaf(name, VariableType.PLACEHOLDER, dataType)
         if len(shape) != 1 or shape[0] is not None:
             variable._shape = tuple(-1 if size is None else int(size) for size in numbers(shape))
@@ -149,7 +149,7 @@ class SameDiff(BaseOps, Runner):
         return summary(self)
 
     def toModel(self, *outputs: Any, **options: Any) -> Model:
-        """The graph, with its arrays as they are now, as a pure function like those of `jaxops.load`.
+        """The graph with its present arrays, as a pure function like those of `jaxops.load`.
 
         Args:
             outputs: Variables or their names. By default, the results that no op reads.
@@ -214,6 +214,7 @@ def _is_shape(value: Any) -> bool:
 def _floating(name: str | None, dtype: Any) -> DataType:
     if not DataType(dtype).isFPType():
         raise Rejected(
-            f"Variable {name!r} must be floating point to be trained; got {DataType(dtype)}. Use a constant."
+            f"Variable {name!r} must be floating point to be trained; "
+            f"got {DataType(dtype)}. Use a constant."
         )
     return DataType(dtype)

@@ -76,7 +76,8 @@ def _restore_state(sd: Runner, name: str, state: Mapping[str, Any]) -> None:
         )
     if "updater" not in config._unread and state.keys() != set(config.updater._keys):
         raise ValueError(
-            f"the updater state of {name!r} has the keys {list(state)}, not {list(config.updater._keys)}"
+            f"the updater state of {name!r} has the keys {list(state)}, "
+            f"not {list(config.updater._keys)}"
         )
     shape, dtype = variable._value.shape, variable.dataType().dtype
     sd._updater_state[variable] = {

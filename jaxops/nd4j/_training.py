@@ -41,7 +41,7 @@ class MultiDataSet(DataSet):
 
 
 def as_batch(data: Any) -> DataSet | None:
-    """A data set, or a tuple of arrays that stands for one. Anything else is a source of batches."""
+    """A data set, or a tuple of arrays that stands for one. All else is a source of batches."""
     if isinstance(data, tuple) and data and is_array(data[0]):
         return DataSet(*data)
     return data if isinstance(data, DataSet) else None
@@ -64,14 +64,15 @@ def placeholders_of(batch: DataSet, config: TrainingConfig) -> Arrays:
         names = getattr(config, f"dataSet{part}Mapping") or []
         if len(names) != len(arrays) and (part == "Feature" or (part == "Label" and names)):
             raise IllegalStateException(
-                f"`dataSet{part}Mapping` has {len(names)} names, but the data has {len(arrays)} such arrays."
+                f"`dataSet{part}Mapping` has {len(names)} names, "
+                f"but the data has {len(arrays)} such arrays."
             )
         fed |= {name: array for name, array in zip(names, arrays) if name is not None}
     return fed
 
 
 class LossCurve(Sequence[float]):
-    """Each loss's mean over the batches of each epoch. As a sequence, it is their total by epoch."""
+    """Each loss's mean over each epoch's batches. As a sequence, it is their total by epoch."""
 
     def __init__(self, names: Sequence[str], values: Sequence[Sequence[float]]) -> None:
         self._names, self._values = list(names), np.reshape(values, (len(values), len(names)))

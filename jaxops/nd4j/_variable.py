@@ -62,7 +62,7 @@ class SDVariable:
         self._name, self._kind, self._dtype = name, kind, dataType
         self._shape: tuple[int, ...] | None = None  # a placeholder's
         self._value: Any = None
-        self._device_value: jax.Array | None = None
+        self._device_value: Any = None
         self._producer: Any = None
         self._gradient: SDVariable | None = None
         self._regions: tuple[Any, ...] = ()  # the loops and branches that it lies in
@@ -114,7 +114,8 @@ class SDVariable:
             and array.shape != self._value.shape
         ):
             raise Rejected(
-                f"Variable {self._name!r} has shape {self.getShape()}, but the array has {list(array.shape)}."
+                f"Variable {self._name!r} has shape {self.getShape()}, "
+                f"but the array has {list(array.shape)}."
             )
         if isinstance(array, jax.Array):
             self._store(array.astype(canonical(self._dtype.dtype)))
@@ -174,7 +175,7 @@ class SDVariable:
     rsub = __rsub__ = _delegate("math.rsub")
     rdiv = __rtruediv__ = _delegate("math.rdiv")
     fdiv = __floordiv__ = _delegate("math.floorDiv")
-    mod = __mod__ = _delegate("math.floorMod")
+    __mod__ = _delegate("math.floorMod")
     neg = __neg__ = _delegate("math.neg")
     pow = __pow__ = _delegate("math.pow")
     mmul = __matmul__ = _delegate("mmul")

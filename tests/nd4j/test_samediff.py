@@ -198,7 +198,7 @@ def test_name_scopes_and_summary(sd):
 
 def test_random_ops_follow_the_seed():
     sd = SameDiff.create()
-    kept = sd.nn.dropout(sd.one("ones", 4000), 0.25)
+    kept = sd.nn.dropoutInverted(sd.one("ones", 4000), 0.25)
     draws = [
         kept,
         sd.random.normal(3, 2, DataType.FLOAT, 4000),

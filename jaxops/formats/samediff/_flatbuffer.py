@@ -1,18 +1,21 @@
 """SameDiff's FlatBuffers tables, to and from dictionaries."""
 
+import itertools
 import struct
 from typing import Any
 
 import numpy as np
 
 from jaxops.graph._errors import ModelError
+from jaxops.graph._limits import Limits, check_nodes
 
 Record = dict[str, Any]
 
-# Each table's fields in slot order. A type is a NumPy name, "str" or a table; brackets make a vector.
+# Fields in slot order. A type is a NumPy name, "str" or a table, and brackets make it a vector.
 _SCHEMA = {
-    "Graph": "id:int64 variables:[Variable] nodes:[Node] outputs:[Pair] configuration:Configuration "
-    "placeholders:[str] lossVariables:[str] trainingConfig:str updaterState:[UpdaterState]",
+    "Graph": "id:int64 variables:[Variable] nodes:[Node] outputs:[Pair] "
+    "configuration:Configuration placeholders:[str] lossVariables:[str] trainingConfig:str "
+    "updaterState:[UpdaterState]",
     "Variable": "id:Pair name:str dtype:int8 shape:[int64] ndarray:Array device:int32 "
     "variabletype:int8 controlDeps:[str] controlDepForOp:[str] controlDepsForVar:[str]",
     "Node": "id:int32 name:str opType:int8 opNum:int64 properties:[Property] input:[int32] "
@@ -43,20 +46,21 @@ def _library() -> Any:
     return flatbuffers
 
 
-def decode(data: bytes) -> Record:
+def decode(data: bytes, limits: Limits = Limits()) -> Record:  # noqa: B008 (frozen)
     """The root table. Absent numbers are 0, and other absent fields are left out."""
-    decoder = _Decoder(data)
+    decoder = _Decoder(data, limits)
     try:
         return decoder.value("Graph", 0)
+    except ModelError:
+        raise
     except (struct.error, ValueError, TypeError) as error:  # how the library meets a bad offset
         raise ModelError(f"The SameDiff file is damaged or cut short: {error}") from error
 
 
 class _Decoder:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, limits: Limits) -> None:
         library = _library()
-        self.table_at = lambda position: library.table.Table(data, position)
-        self.root = self.table_at(0)
+        self.root, self.limits = library.table.Table(data, 0), limits
         self.flags = {n: getattr(library.number_types, f"{n.title()}Flags") for n in _NUMBERS}
         self.budget = _MAX_EXPANSION * len(data)
 
@@ -69,11 +73,13 @@ class _Decoder:
         if kind in self.flags:
             return self.root.Get(self.flags[kind], position)
         if kind in _FIELDS:
-            return self.table(kind, self.table_at(self.root.Indirect(position)))
+            return self.table(kind, self.root.Indirect(position))
         length, start = self.root.VectorLen(position), self.root.Vector(position)
         element = "uint8" if kind == "str" else kind[1:-1]
         if element not in self.flags:
             self.spend(4 * length)
+            if element in ("Node", "Variable"):
+                check_nodes(self.limits, length)
             return [self.value(element, start + 4 * k) for k in range(length)]
         numbers = np.frombuffer(self.root.Bytes, np.dtype(element).newbyteorder("<"), length, start)
         self.spend(numbers.nbytes)
@@ -81,12 +87,17 @@ class _Decoder:
             return numbers.tobytes().decode()
         return numbers if element == "uint8" else numbers.tolist()
 
-    def table(self, kind: str, table: Any) -> Record:
-        self.spend(8)
+    def table(self, kind: str, position: int) -> Record:
+        self.spend(8 * len(_FIELDS[kind]))
+        # The whole vtable at once, which is several times faster than asking for each slot.
+        vtable = position - self.value("int32", position)
+        size = self.root.Bytes[vtable : vtable + 2] if vtable >= 0 else b""
+        slots = min(struct.unpack("<H", size)[0] // 2 - 2, len(_FIELDS[kind]))
+        offsets = struct.unpack_from(f"<{slots}H", self.root.Bytes, vtable + 4)
         record = {}
-        for slot, (name, field_kind) in enumerate(_FIELDS[kind]):
-            if offset := table.Offset(4 + 2 * slot):
-                record[name] = self.value(field_kind, table.Pos + offset)
+        for (name, field_kind), offset in itertools.zip_longest(_FIELDS[kind], offsets):
+            if offset:
+                record[name] = self.value(field_kind, position + offset)
             elif field_kind in self.flags:
                 record[name] = 0
         return record

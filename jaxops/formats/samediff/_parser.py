@@ -10,19 +10,17 @@ from jaxops.formats.samediff._flatbuffer import Record, decode
 from jaxops.formats.samediff._graph import Operation, SameDiffGraph, Variable
 from jaxops.formats.samediff._ops import legacy_name
 from jaxops.graph._errors import ModelError
-from jaxops.graph._limits import Limits, check_bytes, check_nodes
+from jaxops.graph._limits import Limits, check_bytes
 
 Id = tuple[int, int]
 
 
 def parse(data: bytes, limits: Limits) -> SameDiffGraph:
-    root = decode(data)
-    flat_variables, flat_nodes = root.get("variables", []), root.get("nodes", [])
-    check_nodes(limits, max(len(flat_variables), len(flat_nodes)))
+    root = decode(data, limits)
 
     variables: dict[str, Variable] = {}
     names: dict[Id, str] = {}
-    for record in flat_variables:
+    for record in root.get("variables", []):
         with _reading("variable", record.get("name")):
             variable = _variable(record, limits)
             if variable.name in variables or _id(record["id"]) in names:
@@ -33,7 +31,7 @@ def parse(data: bytes, limits: Limits) -> SameDiffGraph:
 
     operations: dict[str, Operation] = {}
     unproduced = {name for name, v in variables.items() if v.kind == _graph.ARRAY}
-    for record in flat_nodes:
+    for record in root.get("nodes", []):
         with _reading("node", record.get("name")):
             operation = _operation(record, names, limits)
             if operation.name in operations:

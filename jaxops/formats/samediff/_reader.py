@@ -141,7 +141,7 @@ def _node(
     return node
 
 
-def _attributes(operation: Operation) -> dict[str, object]:
+def _attributes(operation: Operation) -> Mapping[str, object]:
     """The keywords for a function given in `ops=`: those that the node has values for."""
     lists = {f"{kind}_args": getattr(operation, kind) for kind in "itbd"}
     attributes = {**lists, "dimensions": operation.dimensions}

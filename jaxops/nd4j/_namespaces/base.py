@@ -152,7 +152,7 @@ class BaseOps(Namespace):
 
     @named
     def where(self, x: Any, y: Any = None, condition: Any = None) -> SDVariable:
-        """`x` where the condition holds and `y` elsewhere; or, of a condition alone, where it holds."""
+        """`x` where the condition holds, and else `y`. Of a condition alone, where it holds."""
         return self._op("Where", x) if condition is None else self._op("select", condition, x, y)
 
     @named

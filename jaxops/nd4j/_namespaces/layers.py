@@ -47,7 +47,9 @@ class SDNN(Namespace):
     logSoftmax = plain("log_softmax", i=[-1])
     biasAdd = plain("biasadd", 2, b=[False])
     reluLayer = plain("relu_layer", 3)
-    dropout = plain("dropout_inverted", t=[...])  # of the chance of keeping
+    # Both take the chance of keeping an element, and only the second scales up what it keeps.
+    dropout = plain("dropout", t=[...])
+    dropoutInverted = plain("dropout_inverted", t=[...])
 
     @named
     def linear(
@@ -147,7 +149,7 @@ class SDRNN(Namespace):
 
 
 class SDRandom(Namespace):
-    """Draws, made afresh on every run. Each takes its parameters and then `(dataType, shape...)`."""
+    """New draws on every run. Each takes its parameters and then `(dataType, shape...)`."""
 
     @named
     def uniform(self, low: float, high: float, *shape: Any) -> SDVariable:

@@ -20,7 +20,7 @@ from jaxops.nd4j._variable import SDVariable
 
 
 class SDMath(Namespace):
-    """Arithmetic, elementwise functions, reductions and distances. `and`, `or` and `not` end in `_`."""
+    """Arithmetic, functions, reductions and distances. `and`, `or` and `not` end in `_`."""
 
     add = arithmetic("add", "add_scalar")
     sub = arithmetic("subtract", "sub_scalar")
@@ -32,7 +32,7 @@ class SDMath(Namespace):
     max = arithmetic("maximum", "max_scalar")
     min = arithmetic("minimum", "scalar_min")
     floorDiv = plain("floordiv", 2)
-    floorMod = mod = plain("floormod", 2)
+    floorMod = plain("floormod", 2)
     squaredDifference = plain("squaredsubtract", 2)
     atan2 = plain("tf_atan2", 2)
     and_ = plain("boolean_and", 2)

@@ -44,6 +44,7 @@ ALIASES = {
     },
 }
 _BY_NUMBER = {kernel.legacy: name for name, kernel in KERNELS.items() if kernel.legacy}
+_BY_NUMBER |= {(15, 7): "boolean_and", (15, 8): "boolean_or", (15, 9): "boolean_xor"}  # only read
 
 
 def primary_name(name: str) -> str:

@@ -126,8 +126,7 @@ def _upsample(x: Tensor, *, i: Ints) -> Tensor:
 
 
 def _adjust_contrast(images: Tensor, factor: Tensor = None, *, t: Floats = ()) -> Tensor:
-    mean = jnp.mean(images, (-3, -2), keepdims=True)
-    return (images - mean) * (t[0] if factor is None else factor) + mean
+    return shared.adjust_contrast(images, t[0] if factor is None else factor)
 
 
 def _blocks(function: Callable[..., Tensor]) -> Kernel:

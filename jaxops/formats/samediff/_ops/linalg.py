@@ -18,9 +18,10 @@ from jaxops.formats.samediff._ops.kernel import (
     padded,
 )
 from jaxops.graph._ir import Role
+from jaxops.graph._kernels import matrices
 from jaxops.graph._kernels.elementwise import cast
 from jaxops.graph._kernels.layers import matmul
-from jaxops.graph._kernels.shapes import integer, sizes
+from jaxops.graph._kernels.shapes import sizes
 from jaxops.graph._values import Tensor, namespace
 
 Ints = tuple[int, ...]
@@ -61,10 +62,7 @@ def _cholesky(a: Tensor) -> Tensor:
 
 
 def _svd(a: Tensor, *, i: Ints) -> tuple[Tensor, ...]:
-    if not i[1]:
-        return (jnp.linalg.svd(a, compute_uv=False),)
-    u, s, v_transposed = jnp.linalg.svd(a, full_matrices=bool(i[0]))
-    return s, u, v_transposed.mT
+    return matrices.svd(a, bool(i[0])) if i[1] else (jnp.linalg.svdvals(a),)
 
 
 def _solve(a: Tensor, rhs: Tensor, *, b: Flags = ()) -> Tensor:
@@ -77,14 +75,7 @@ def _triangular_solve(a: Tensor, rhs: Tensor, *, b: Flags = ()) -> Tensor:
 
 
 def _least_squares(a: Tensor, rhs: Tensor, *, t: tuple[float, ...] = (), b: Flags = ()) -> Tensor:
-    if not padded(b, True)[0]:
-        q, r = jnp.linalg.qr(a)
-        return linalg.triangular_solve(r, q.mT @ rhs, lower=False)
-    gram = a.mT @ a
-    ridge = padded(t, 0.0)[0] * jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), gram.shape)
-    factor = _cholesky(gram + ridge)
-    halfway = linalg.triangular_solve(factor, a.mT @ rhs, lower=True)
-    return linalg.triangular_solve(factor, halfway, lower=True, adjoint=True)
+    return matrices.least_squares(a, rhs, padded(t, 0.0)[0], fast=padded(b, True)[0])
 
 
 def _log_determinant(a: Tensor) -> Tensor:
@@ -92,23 +83,12 @@ def _log_determinant(a: Tensor) -> Tensor:
 
 
 def _band_part(a: Tensor, *given: Tensor, i: Ints = ()) -> Tensor:
-    lower, upper = map(integer, i[:2] or given)
-    a = a if lower < 0 else jnp.triu(a, -lower)
-    return a if upper < 0 else jnp.tril(a, upper)
+    return matrices.band_part(a, *(i[:2] or given))
 
 
 def _matrix_diag(x: Tensor) -> Tensor:
     namespace(x, shape=[x.size, x.shape[-1]])
     return jnp.where(jnp.eye(x.shape[-1], dtype=bool), x[..., None], 0)
-
-
-def _diag_part(a: Tensor) -> Tensor:
-    shape = a.shape[: a.ndim // 2]
-    if shape * 2 != a.shape:
-        raise ValueError(
-            f"the halves of the shape of `input` must agree, but it is {list(a.shape)}"
-        )
-    return jnp.diagonal(a.reshape(int(np.prod(shape)), -1)).reshape(shape)
 
 
 def _tri(*, i: Ints, dtype: np.dtype) -> Tensor:
@@ -145,11 +125,11 @@ KERNELS: dict[str, Kernel] = {
     "matrix_inverse": Kernel(lambda a: linalg.inv(a), dtypes=_FLOAT),
     "matrix_determinant": Kernel(lambda a: linalg.det(a), dtypes=_FLOAT),
     "log_matrix_determinant": Kernel(lambda a: linalg.slogdet(a)[1], dtypes=_FLOAT),
-    "matrix_band_part": Kernel(_band_part, static=(1, 2)),
+    "matrix_band_part": Kernel(_band_part),
     "matrix_diag": Kernel(_matrix_diag),
     "matrix_diag_part": Kernel(lambda a: jnp.linalg.diagonal(a)),
     "diag": Kernel(lambda x: _matrix_diag(x.reshape(-1)).reshape(x.shape * 2)),
-    "diag_part": Kernel(_diag_part),
+    "diag_part": Kernel(matrices.tensor_diagonal),
     "trace": Kernel(lambda a: jnp.linalg.trace(a)),
     "cross": Kernel(lambda a, b: jnp.linalg.cross(a, b), Counts(2)),
     "triu": Kernel(lambda a, *, i=(): jnp.triu(a, *padded(i, 0))),
