@@ -13,7 +13,6 @@ from jaxops._rnn.sequence import (
     SEQUENCE_OPTIONS,
     Activation,
     Cell,
-    Multiply,
     check_activations,
     read_matrices,
     read_state,
@@ -21,6 +20,7 @@ from jaxops._rnn.sequence import (
     read_steps,
 )
 from jaxops._rnn.weights import LSTMWeights
+from jaxops._schedules.recurrence import Multiply
 
 _ACTIVATIONS = ("gate_activation", "cell_activation", "output_activation")
 _CELL_OPTIONS = (*_ACTIVATIONS, "cell_clip", "coupled")

@@ -10,10 +10,9 @@ from jax.typing import ArrayLike
 
 from jaxops._arrays import add_bias, cast, widen
 from jaxops._checks import Check
-from jaxops._schedules.recurrence import run_layer
+from jaxops._schedules.recurrence import Multiply, run_layer
 
 Activation = Callable[[jax.Array], jax.Array]
-Multiply = Callable[[int, jax.Array], jax.Array]  # (k, h) -> h @ recurrent[k]
 SEQUENCE_OPTIONS = ("reverse", "time_major", "checkpoint", "precision")
 
 

@@ -14,7 +14,6 @@ from jaxops._rnn.sequence import (
     SEQUENCE_OPTIONS,
     Activation,
     Cell,
-    Multiply,
     check_activations,
     read_matrices,
     read_state,
@@ -22,6 +21,7 @@ from jaxops._rnn.sequence import (
     read_steps,
 )
 from jaxops._rnn.weights import RNNWeights, SRUWeights
+from jaxops._schedules.recurrence import Multiply
 
 
 @partial(jax.jit, static_argnames=(*SEQUENCE_OPTIONS, "activation"))

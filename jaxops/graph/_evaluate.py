@@ -17,7 +17,15 @@ from jaxops.graph._ir import Graph, Node, Op, Ref, Role, contains
 from jaxops.graph._limits import Limits, check_bytes
 from jaxops.graph._lists import TensorList, all_static
 from jaxops.graph._loops import run_loop
-from jaxops.graph._values import STATIC_LIMIT, Scope, Tensor, is_numeric, narrow, require
+from jaxops.graph._values import (
+    STATIC_LIMIT,
+    Scope,
+    Tensor,
+    active_limits,
+    is_numeric,
+    narrow,
+    require,
+)
 
 _NEEDS_A_VALUE = (
     DynamicShapeError,
@@ -53,6 +61,14 @@ class Evaluator:
 
     def run(self, nodes: Iterable[Node], scope: Scope) -> None:
         """Adds the nodes' results to `scope`. Stored tensors and inputs must be there already."""
+        token = active_limits.set(self.limits)
+        try:
+            with np.errstate(all="ignore"):  # static arithmetic overflows as quietly as JAX's
+                self._run(nodes, scope)
+        finally:
+            active_limits.reset(token)
+
+    def _run(self, nodes: Iterable[Node], scope: Scope) -> None:
         for node in nodes:
             if node.role in (Role.STORED, Role.INPUT) and Ref(node.name) in scope:
                 continue

@@ -1,8 +1,10 @@
 """Lowers a loop node to a scan, to `control.while_loop`, or as a last resort to Python."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.core
@@ -11,11 +13,12 @@ import numpy as np
 from jax import lax
 
 from jaxops import control
+from jaxops._schedules.recurrence import Multiply, Recurrence, scan
 from jaxops.graph._clock import Clock, Timetable
 from jaxops.graph._errors import DynamicShapeError
-from jaxops.graph._ir import Graph, Node, Ref, Role, contains
+from jaxops.graph._ir import Graph, Node, Op, Ref, Role, contains
 from jaxops.graph._limits import check_nodes
-from jaxops.graph._lists import TensorList, describe
+from jaxops.graph._lists import TensorList, all_static, describe
 from jaxops.graph._loop_lists import written_lists
 from jaxops.graph._values import Scope, Tensor, is_floating, is_static, known
 
@@ -253,20 +256,49 @@ class _CompiledLoop:
             raise DynamicShapeError("the loop's first step falls outside a list")
         first = None if exact else lax.stop_gradient((start, {r: v[0] for r, v in rows.items()}))
 
-        def advance(carry: tuple[Any, ...], row: Scope) -> tuple[tuple[Any, ...], Any]:
-            state, step, live = carry
+        products = [node for node in self._body.nodes if self._multiplies_by_weight(node)]
+
+        def advance(multiply: Multiply, captured: Any, carry: tuple[Any, ...], row: Scope) -> Any:
+            (arrays, key, first), (state, step, live) = captured, carry
+            loop = self._rebound(arrays, key, products, multiply)
             given = state
             if not exact:
                 # Past the end the first step is repeated and dropped: it is known to be finite,
                 # and unlike a conditional it lets the weights' gradient leave the loop.
-                live = live & self._test(state, step)
+                live = live & loop._test(state, step)
                 given, row = _select(live, (state, row), first)
-            following, written = self._step(given, step, row, stacked)
+            following, written = loop._step(given, step, row, stacked)
             following = self._conform(state, following)
             if not exact:
                 following = _select(live, following, state)
             return (following, step + 1, live), (written, live)
 
-        carry = (start, jnp.int32(0), None if exact else jnp.bool_(True))
-        (state, _, _), (outputs, live) = lax.scan(advance, carry, rows, length=steps)
+        functions = tuple(partial((node.op or Op()).function, **node.attrs) for node in products)
+        arrays = {ref: value for ref, value in self._scope.items() if not all_static(value)}
+        (state, _, _), (outputs, live) = scan(
+            Recurrence(advance, functions, steps),
+            [self._scope[node.operands[1]] for node in products],
+            (arrays, self._evaluator.key, first),
+            (start, jnp.int32(0), None if exact else jnp.bool_(True)),
+            rows,
+        )
         return state, outputs, live
+
+    def _multiplies_by_weight(self, node: Node) -> bool:
+        if node.op is None or node.role is not Role.PRODUCT or node.op.static:
+            return False
+        weight = self._scope.get(node.operands[-1])
+        return len(node.inputs) == len(node.operands) == 2 and isinstance(weight, jax.Array)
+
+    def _rebound(
+        self, arrays: Scope, key: Tensor, products: Sequence[Node], multiply: Multiply
+    ) -> Self:
+        """This loop on other arrays, with `multiply` in place of its `products`."""
+        routed = {
+            node: Node(node.name, node.op_type, Op(partial(multiply, k)), node.inputs[:1])
+            for k, node in enumerate(products)
+        }
+        loop = copy.copy(self)
+        loop._scope, loop._evaluator = self._scope | arrays, replace(self._evaluator, key=key)
+        loop._body = replace(self._body, nodes=tuple(routed.get(n, n) for n in self._body.nodes))
+        return loop

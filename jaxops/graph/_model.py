@@ -21,7 +21,7 @@ from jaxops.graph._limits import Limits
 from jaxops.graph._lists import TensorList
 from jaxops.graph._names import Tensors
 from jaxops.graph._source import Source
-from jaxops.graph._values import STATIC_LIMIT, active_limits, canonical, is_numeric
+from jaxops.graph._values import STATIC_LIMIT, canonical, is_numeric
 from jaxops.graph._weights import Trainable, Weights, changed_tensors, read_weights
 
 Arrays = dict[str, jax.Array]
@@ -207,12 +207,7 @@ class Model:
             value = value if isinstance(value, jax.Array) else np.asarray(value)
             scope[weights.refs[name]] = _static_if_small(value.astype(weights.state[name].dtype))
         scope |= jax.tree.map(_static_if_small, feeds)
-        token = active_limits.set(self._limits)
-        try:
-            with np.errstate(all="ignore"):
-                Evaluator(self._limits, self._max_steps, key).run(program.graph.nodes, scope)
-        finally:
-            active_limits.reset(token)
+        Evaluator(self._limits, self._max_steps, key).run(program.graph.nodes, scope)
         results = [_result(scope, ref) for ref in program.graph.results]
         assigned = zip(program.assigned, results[len(program.outputs) :])
         state = state | {name: value for name, value in assigned if name in state}
