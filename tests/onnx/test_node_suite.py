@@ -13,7 +13,7 @@ from onnx import numpy_helper
 import jaxops
 from tests.onnx.models import save
 
-pytestmark = pytest.mark.conformance
+pytestmark = [pytest.mark.conformance, pytest.mark.filterwarnings("ignore:.*holds float64")]
 
 # Patterns for the names of the cases that fail, by reason.
 EXPECTED_FAILURES = {

@@ -58,6 +58,8 @@ CASES = [
     case("Softmax", IMAGE, opset=11, axis=2),
     case("Split", IMAGE, opset=11, outputs=2, split=[1, 3], axis=1),
     case("Squeeze", IMAGE[:1, :1], opset=11, axes=[1]),
+    case("STFT", normal(2, 60, 1), np.int64(5), normal(16)),
+    case("STFT", normal(2, 80, 1), np.int64(7), None, np.int64(64), onesided=0),
     case("TopK", ROWS, opset=9, outputs=2, k=3),
     case("Unsqueeze", ROWS, opset=11, axes=[0, -1]),
     case("Upsample", IMAGE, opset=7, scales=[1.0, 1.0, 2.0, 1.5], mode="linear"),
