@@ -47,7 +47,9 @@ def test_nothing_imports_a_peer_or_jaxs_internals():
 
 
 def test_importing_jaxops_loads_no_format_library():
-    script = "import sys, jaxops, jaxops.nd4j; print(*sys.modules)"
+    script = (
+        "import sys, jax; old = {*sys.modules}; import jaxops.nd4j; print(*{*sys.modules} - old)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"google.protobuf", "onnx", "flatbuffers", "optax"}.isdisjoint(loaded)
 

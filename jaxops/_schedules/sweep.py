@@ -115,13 +115,13 @@ def sweep(
 
 def _first_part(length: jax.Array, free: jax.Array) -> jax.Array:
     """How far to run before storing a state, for a stretch of `length` and `free` slots."""
+    slots, needed = free.astype(jnp.float32), length.astype(jnp.float32)
 
     def grow(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         repeats, _, reach = carry
-        return repeats + 1, reach, reach * (free + repeats + 1) / (repeats + 1)
+        return repeats + 1, reach, reach * (slots + repeats + 1) / (repeats + 1)
 
     start = (jnp.float32(0), jnp.float32(1), jnp.float32(1))
-    _, part, _ = lax.while_loop(lambda c: (free > 1) & (c[2] < length), grow, start)
-    return jnp.where(
-        free > 1, jnp.clip(jnp.round(part).astype(length.dtype), 1, length - 1), length - 1
-    )
+    _, part, _ = lax.while_loop(lambda c: (free > 1) & (c[2] < needed), grow, start)
+    part = jnp.clip(jnp.round(part).astype(length.dtype), 1, length - 1)
+    return jnp.where(free > 1, part, length - 1)

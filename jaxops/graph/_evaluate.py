@@ -119,8 +119,8 @@ class Evaluator:
     def _apply(self, node: Node, scope: Scope) -> Sequence[Any]:
         op = node.op or Op()
         inputs = [ref and scope[ref] for ref in node.inputs]
-        for k in op.static:
-            if k < len(inputs) and inputs[k] is not None:
+        for k in node.static_inputs:
+            if inputs[k] is not None:
                 inputs[k] = require(inputs[k], f"input {k}")
         attrs = {} if node.role is Role.INPUT else node.attrs
         if node.role is Role.RANDOM:

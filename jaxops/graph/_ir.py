@@ -123,6 +123,12 @@ class Node:
         return self.op.role if self.op else None
 
     @property
+    def static_inputs(self) -> list[int]:
+        """The positions of the inputs that must be static."""
+        count = len(self.inputs)
+        return [k % count for k in (self.op.static if self.op else ()) if -count <= k < count]
+
+    @property
     def operands(self) -> list[Ref]:
         """Every tensor that the node reads, those that its subgraphs capture included."""
         direct = [ref for ref in self.inputs if ref is not None]

@@ -179,8 +179,16 @@ class _CompiledLoop:
                 self._evaluator.run([node], scope)
                 return scope[Ref(node.name)]
 
+            try:
+                size = jax.eval_shape(jax.vmap(select), counters).size
+            except DynamicShapeError:  # as for x[t : t + 1], whose length needs the value of t
+                parts = [
+                    select({r: np.asarray(v[k]) for r, v in counters.items()}) for k in range(steps)
+                ]
+                rows[Ref(node.name)] = TensorList.of(parts).stack()
+                continue
             # Parts that overlap would take more memory stacked than the loop ever needs.
-            if jax.eval_shape(jax.vmap(select), counters).size <= 2 * source.size:
+            if size <= 2 * source.size:
                 rows[Ref(node.name)] = jax.vmap(select)(counters)
         return rows
 

@@ -177,7 +177,8 @@ class Model:
             settings = _settings(feeds) if strategy == _FIX_SETTINGS else ()
             try:
                 if settings or strategy == _TRACE_ALL:
-                    return self._compiled(settings, params, state, feeds, key)
+                    outputs = self._compiled(settings, params, state, feeds, key)
+                    return {name: outputs[name] for name in self._program.outputs}  # jit sorts
             except DynamicShapeError:
                 pass
             strategy = self._strategies[shapes] = strategy + 1

@@ -92,12 +92,7 @@ def _size_sources(graph: Graph) -> set[Ref]:
         node = flow.nodes.get(ref.node)
         return () if node and node.role is Role.SHAPE else flow.sources(ref)
 
-    sizes = [
-        ref
-        for node in flow.nodes.values()
-        for k, ref in enumerate(node.inputs)
-        if ref and node.op and k in node.op.static
-    ]
+    sizes = [r for n in flow.nodes.values() for k in n.static_inputs if (r := n.inputs[k])]
     readers, fed = defaultdict(list), []
     for ref in reachable(sizes, sources):
         node = flow.nodes.get(ref.node)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -166,6 +168,19 @@ def test_a_tensor_inside_a_loop_cannot_be_an_output(graph, load):
     assert [float(y) for y in load(graph)().values()] == [16]
     with pytest.raises(jaxops.ModelError, match="'inner' lies inside a loop"):
         load(graph, outputs=["inner"])
+
+
+def test_a_slice_between_two_counters_does_not_unroll_its_loop(graph, load):
+    x = graph.placeholder("x", shape=(9,))
+
+    def body(t, total):
+        begin, end = (graph.op("Pack", t + k) for k in (0, 1))
+        return [t + 1, graph.op("Sin", total + graph.op("StridedSlice", x, begin, end, [1]))]
+
+    graph.output("y", graph.while_loop(lambda t, _: t < 9, body, [0, np.float32([0])])[1])
+    forward, x = jax.jit(load(graph, outputs=["y"]).apply), np.arange(9.0)
+    assert_close(forward({}, x)["y"][0], functools.reduce(lambda a, b: np.sin(a + b), x, 0))
+    assert forward.lower({}, x).as_text().count("sine") == 1
 
 
 def test_loops_nested_thirty_deep_compile(graph, load):
