@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxops._arrays import add_bias
 from jaxops._tracing import Partition, perturbed
 
-Multiply = Callable[[int, jax.Array], jax.Array]  # (k, x) -> the product of x and weight k
+Multiply = Callable[[int, Any], jax.Array]  # (k, x) -> the product of x and weight k
 
 
 class Recurrence(NamedTuple):
@@ -26,11 +26,11 @@ class Recurrence(NamedTuple):
 
     Attributes:
         step: `(multiply, captured, carry, row) -> (carry, output)`. It uses each product once.
-        products: For each weight, a function `(x, weight)` that is linear in the weight.
+        products: For each weight, the function `(x, weight)` that multiplies by it.
     """
 
     step: Callable[[Multiply, Any, Any, Any], tuple[Any, Any]]
-    products: tuple[Callable[[jax.Array, jax.Array], jax.Array], ...]
+    products: tuple[Callable[[Any, jax.Array], jax.Array], ...]
     length: int
     reverse: bool = False
 
@@ -65,9 +65,10 @@ def _scan_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> tuple[Any,
         varied,
         has_aux=True,
     )
-    nudges = {
-        k: jax.vmap(recurrence.products[k], (0, None))(seen[k][0], directions[k]) for k in hoisted
-    }
+    nudges = {}
+    for k in hoisted:
+        all_steps = partial(jax.vmap(recurrence.products[k], (0, None)), seen[k][0])
+        nudges[k] = jax.jvp(all_steps, (weights[k],), (directions[k],))[1]
     return outputs, linear(nudges, parts.split(tangents)[0])
 
 

@@ -53,7 +53,7 @@ class Role(enum.Enum):
 
     SHAPE = enum.auto()  # reads the shapes of its inputs, never their values
     AND = enum.auto()  # logical and of two inputs
-    PRODUCT = enum.auto()  # one result, linear in input 1: a matrix product or a convolution
+    PRODUCT = enum.auto()  # a matrix product or a convolution, with its weight as input 1
     SELECT = enum.auto()  # one result, a part of input 0 that the other inputs choose
     LIST_READ = enum.auto()
     LIST_WRITE = enum.auto()

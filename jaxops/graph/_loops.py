@@ -66,6 +66,10 @@ def _differentiable_if(chosen: Tensor, value: Any) -> Any:
     return value
 
 
+def _product(node: Node, operands: tuple[Tensor, ...], weight: Tensor) -> Tensor:
+    return (node.op or Op()).function(operands[0], weight, *operands[1:], **node.attrs)
+
+
 class _CompiledLoop:
     """One loop at one set of shapes. Raises `DynamicShapeError` if those do not stay fixed."""
 
@@ -281,7 +285,7 @@ class _CompiledLoop:
                 following = _select(live, following, state)
             return (following, step + 1, live), (written, live)
 
-        functions = tuple(partial((node.op or Op()).function, **node.attrs) for node in products)
+        functions = tuple(partial(_product, node) for node in products)
         arrays = {ref: value for ref, value in self._scope.items() if not all_static(value)}
         (state, _, _), (outputs, live) = scan(
             Recurrence(advance, functions, steps),
@@ -293,17 +297,16 @@ class _CompiledLoop:
         return state, outputs, live
 
     def _multiplies_by_weight(self, node: Node) -> bool:
-        if node.op is None or node.role is not Role.PRODUCT or node.op.static:
+        if node.role is not Role.PRODUCT or node.static_inputs or len(node.inputs) < 2:
             return False
-        weight = self._scope.get(node.operands[-1])
-        return len(node.inputs) == len(node.operands) == 2 and isinstance(weight, jax.Array)
+        return node.inputs[1] is not None and isinstance(self._scope.get(node.inputs[1]), jax.Array)
 
     def _rebound(
         self, arrays: Scope, key: Tensor, products: Sequence[Node], multiply: Multiply
     ) -> Self:
         """This loop on other arrays, with `multiply` in place of its `products`."""
         routed = {
-            node: Node(node.name, node.op_type, Op(partial(multiply, k)), node.inputs[:1])
+            node: replace(node, op=Op(lambda x, _, *rest, k=k: multiply(k, (x, *rest))), attrs={})
             for k, node in enumerate(products)
         }
         loop = copy.copy(self)

@@ -178,7 +178,7 @@ def test_a_slice_between_two_counters_does_not_unroll_its_loop(graph, load):
         return [t + 1, graph.op("Sin", total + graph.op("StridedSlice", x, begin, end, [1]))]
 
     graph.output("y", graph.while_loop(lambda t, _: t < 9, body, [0, np.float32([0])])[1])
-    forward, x = jax.jit(load(graph, outputs=["y"]).apply), np.arange(9.0)
+    forward, x = jax.jit(load(graph, outputs=["y"], trainable=[]).apply), np.arange(9.0)
     assert_close(forward({}, x)["y"][0], functools.reduce(lambda a, b: np.sin(a + b), x, 0))
     assert forward.lower({}, x).as_text().count("sine") == 1
 
