@@ -1,19 +1,111 @@
-"""LU."""
+"""Chooses between LAPACK, or a backend's equivalent, and elimination in vector lanes."""
 
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._schedules import lanes
 
-def factor(a):
+# Lanes unroll the elimination, so compile time limits the order and needs a batch to repay it.
+_FEWEST_MATRICES = 256
+_LARGEST_UNROLLED = 8
+_LARGEST_FACTORED = 16  # the factorisation alone, without its derivative or any substitution
+
+Factors = tuple[jax.Array, jax.Array]
+
+
+def _fits_lanes(a: jax.Array, largest: int, columns: int = 1) -> bool:
+    n, many = a.shape[-1], math.prod(a.shape[:-2]) >= _FEWEST_MATRICES
+    return many and 1 < n <= largest and 0 < columns <= 2 * n and not jnp.iscomplexobj(a)
+
+
+def _on_cpu(tuned: Callable[..., Any], standard: Callable[..., Any], *arguments: jax.Array) -> Any:
+    return lax.platform_dependent(*arguments, cpu=tuned, default=standard)
+
+
+def factor(a: jax.Array) -> Factors:
+    """The packed factors and the permutation."""
+    if _fits_lanes(a, _LARGEST_UNROLLED):
+        return _on_cpu(_factor_in_lanes, _factor, a)
+    if _fits_lanes(a, _LARGEST_FACTORED):
+        return _on_cpu(_factor_in_lanes_unless_differentiated, _factor, a)
+    return _factor(a)
+
+
+def _factor(a: jax.Array) -> Factors:
     packed, _, permutation = lax.linalg.lu(a)
     return packed, permutation
 
 
-def substitute(packed, permutation, b):
-    b = jnp.take_along_axis(b, permutation[..., None], -2)
+def _factor_in_lanes(a: jax.Array) -> Factors:
+    packed, permutation = lanes.factor(lanes.to_lanes(a))
+    return lanes.from_lanes(packed, a.shape[:-2]), lanes.from_lanes(permutation, a.shape[:-2])
+
+
+_factor_in_lanes_unless_differentiated = jax.custom_jvp(_factor_in_lanes)
+_factor_in_lanes_unless_differentiated.defjvp(partial(jax.jvp, _factor))
+
+
+def substitute(packed: jax.Array, permutation: jax.Array, b: jax.Array) -> jax.Array:
+    """The `x` of `a @ x = b`, from the factors of `a`."""
+
+    def in_lanes(packed: jax.Array, permutation: jax.Array, b: jax.Array) -> jax.Array:
+        order = lanes.to_lanes(permutation[..., None].astype(b.dtype))[:, :, 0].astype(jnp.int32)
+        x = lanes.substitute(lanes.to_lanes(packed), order, lanes.to_lanes(b))
+        return lanes.from_lanes(x, b.shape[:-2])
+
+    if _fits_lanes(packed, _LARGEST_UNROLLED, b.shape[-1]):
+        return _on_cpu(in_lanes, _substitute, packed, permutation, b)
+    return _substitute(packed, permutation, b)
+
+
+def _substitute(packed: jax.Array, permutation: jax.Array, b: jax.Array) -> jax.Array:
+    b = jnp.take_along_axis(b, permutation[..., None], axis=-2)
     b = lax.linalg.triangular_solve(packed, b, left_side=True, lower=True, unit_diagonal=True)
     return lax.linalg.triangular_solve(packed, b, left_side=True, lower=False)
 
 
-def solve(a, b):
-    return jnp.linalg.solve(a, b)
+def _substitute_transposed(packed: jax.Array, permutation: jax.Array, b: jax.Array) -> jax.Array:
+    triangular = partial(lax.linalg.triangular_solve, packed, left_side=True, transpose_a=True)
+    x = triangular(triangular(b, lower=False), lower=True, unit_diagonal=True)
+    unpermute = jnp.vectorize(lambda x, order: x.at[order].set(x), signature="(n,k),(n)->(n,k)")
+    return unpermute(x, permutation)
+
+
+def solve(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The `x` of `a @ x = b`. Its derivatives reuse the factors, by JAX's rule for linear solves."""
+    if _fits_lanes(a, _LARGEST_UNROLLED, b.shape[-1]):
+        return _on_cpu(_solve_in_lanes, _solve, a, b)
+    return _solve(a, b)
+
+
+def _solve(a: jax.Array, b: jax.Array) -> jax.Array:
+    # LAPACK reads by columns, so the transpose is what it can factor without rearranging.
+    factors = factor(lax.stop_gradient(a).mT)
+    return lax.custom_linear_solve(
+        partial(_apply, a),
+        b,
+        lambda _, b: _substitute_transposed(*factors, b),
+        lambda _, b: _substitute(*factors, b),
+    )
+
+
+def _solve_in_lanes(a: jax.Array, b: jax.Array) -> jax.Array:
+    factors = lanes.factor(lanes.to_lanes(lax.stop_gradient(a)))
+
+    def by(method: Callable[..., jax.Array], _: Any, b: jax.Array) -> jax.Array:
+        return lanes.from_lanes(method(*factors, lanes.to_lanes(b)), b.shape[:-2])
+
+    forwards, backwards = partial(by, lanes.substitute), partial(by, lanes.substitute_transposed)
+    return lax.custom_linear_solve(partial(_apply, a), b, forwards, backwards)
+
+
+def _apply(a: jax.Array, x: jax.Array) -> jax.Array:
+    if x.shape[-1] == 1:  # so that the gradient in `a` is one fused outer product
+        return (a * x.mT).sum(-1, keepdims=True)
+    return jnp.matmul(a, x, precision="highest")
