@@ -29,7 +29,8 @@ def ratio(first, second):
 
 def loaded_lstm(folder):
     for size in models.LSTM:
-        model = jaxops.load(model_files.dynamic_rnn(folder / "rnn.pb", *size[2:]))
+        model_files.dynamic_rnn(folder / "rnn.pb", *size[2:])
+        model = jaxops.load(folder / "rnn.pb")
         pair = (
             models.loaded(model, models.sequences(*size[:3])),
             in_jax(our_lstm, *lstm_arrays(*size)),

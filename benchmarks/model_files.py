@@ -28,12 +28,13 @@ tf.disable_v2_behavior()
 
 
 def _freeze(path, y):
-    with tf.Session() as session:
-        session.run(tf.global_variables_initializer())
-        tf.identity(y, "y")
-        frozen = tf.graph_util.convert_variables_to_constants(session, session.graph_def, ["y"])
+    """Writes the frozen graph, and gives a session on the graph that still has its variables."""
+    tf.identity(y, "y")
+    session = tf.Session()
+    session.run(tf.global_variables_initializer())
+    frozen = tf.graph_util.convert_variables_to_constants(session, session.graph_def, ["y"])
     path.write_bytes(frozen.SerializeToString())
-    return path
+    return session
 
 
 def dynamic_rnn(path, inputs, units):

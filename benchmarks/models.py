@@ -27,20 +27,22 @@ def loaded(model, inputs, settings=None):
     return in_jax(forward, model.params, moving, fixed=(others, model.state))
 
 
-def session(path, model, inputs):
+def in_tensorflow(path, training, model, inputs):
+    """The frozen graph forwards. TensorFlow can differentiate only the graph that it came from."""
+
     def prepare(mode):
-        graph = tf.Graph()
-        with graph.as_default():
-            tf.import_graph_def(tf.GraphDef.FromString(path.read_bytes()), name="")
-            fetches = [graph.get_tensor_by_name("y:0")]
-            if mode == "gradient":
-                loss = tf.reduce_sum(fetches[0] ** 2)
-                names = [*sorted(model.params), "x"]
-                fetches = [
-                    loss,
-                    *tf.gradients(loss, [graph.get_tensor_by_name(f"{n}:0") for n in names]),
-                ]
-        run = tf.Session(graph=graph).make_callable(fetches, [f"{name}:0" for name in inputs])
+        session, fetches = training, ["y:0"]
+        if mode == "forward":
+            session = tf.Session(graph=tf.Graph())
+            with session.graph.as_default():
+                tf.import_graph_def(tf.GraphDef.FromString(path.read_bytes()), name="")
+        else:
+            names = ["y", *sorted(model.params), "x"]
+            y, *sources = (session.graph.get_tensor_by_name(f"{name}:0") for name in names)
+            with session.graph.as_default():
+                loss = tf.reduce_sum(y**2)
+                fetches = [loss, *tf.gradients(loss, sources)]
+        run = session.make_callable(fetches, [f"{name}:0" for name in inputs])
         return Contender(lambda: run(*inputs.values()))
 
     return prepare
@@ -55,9 +57,12 @@ def runtime(path, inputs):
     return prepare
 
 
-def tensorflow_row(label, path, inputs, cost):
+def tensorflow_row(label, path, session, inputs, cost):
     model = jaxops.load(path)
-    contenders = {OURS: loaded(model, inputs), "TensorFlow": session(path, model, inputs)}
+    contenders = {
+        OURS: loaded(model, inputs),
+        "TensorFlow": in_tensorflow(path, session, model, inputs),
+    }
     return Row(f"TF {label}", *cost, contenders, MODES)
 
 
@@ -79,17 +84,21 @@ def rows():
         for size in LSTM:
             inputs, cost = sequences(*size[:3]), lstm_cost(*size)
             yield tensorflow_row(
-                f"dynamic_rnn {size}", model_files.dynamic_rnn(graphdef, *size[2:]), inputs, cost
+                f"dynamic_rnn {size}",
+                graphdef,
+                model_files.dynamic_rnn(graphdef, *size[2:]),
+                inputs,
+                cost,
             )
             yield onnx_row(
                 f"LSTM {size}", model_files.lstm_onnx(onnx, *size[2:]), {"x": inputs["x"]}, cost
             )
-        model_files.mobilenet_graphdef(graphdef)
+        session = model_files.mobilenet_graphdef(graphdef)
         model_files.mobilenet_onnx(onnx)
         for batch in (1, 8):
             label, x = f"MobileNet v1, batch {batch}", normal(0, batch, 224, 224, 3)
             cost = batch * model_files.MOBILENET_FLOPS, x.nbytes + onnx.stat().st_size
-            yield tensorflow_row(label, graphdef, {"x": x}, cost)
+            yield tensorflow_row(label, graphdef, session, {"x": x}, cost)
             yield onnx_row(label, onnx, {"x": x.transpose(0, 3, 1, 2).copy()}, cost)
 
     ids = np.random.default_rng(0).integers(1000, 20000, (4, 128))

@@ -98,7 +98,7 @@ def _layer(
         read_state(check, "state.cell", cell, row, units),
         read_state(check, "state.hidden", hidden, row, units),
     )
-    return Cell(step, projection, bias, (recurrent,), peephole), state
+    return Cell(step, projection, bias, (recurrent,), peephole, additive=True), state
 
 
 @partial(jax.jit, static_argnames=(*SEQUENCE_OPTIONS, *_CELL_OPTIONS))
@@ -207,7 +207,7 @@ def _block_layer(
         return LSTMState(gates.cell, gates.hidden), gates
 
     extras = peephole, jnp.asarray(forget_bias, kernel.dtype)
-    return Cell(step, kernel[:inputs], bias, (kernel[inputs:],), extras), state
+    return Cell(step, kernel[:inputs], bias, (kernel[inputs:],), extras, additive=True), state
 
 
 @partial(jax.jit, static_argnames=("cell_clip", "precision"))

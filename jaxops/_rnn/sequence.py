@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxops._arrays import add_bias, cast, widen
 from jaxops._checks import Check
-from jaxops._schedules.recurrence import Multiply, run_layer
+from jaxops._schedules.layer import run_layer
+from jaxops._schedules.recurrence import Multiply
 
 Activation = Callable[[jax.Array], jax.Array]
 SEQUENCE_OPTIONS = ("reverse", "time_major", "checkpoint", "precision")
@@ -23,6 +24,7 @@ class Cell(NamedTuple):
         step: `(multiply, extras, state, x @ projection + bias) -> (state, output)`.
         recurrent: The matrices that `multiply` applies, once each in a step.
         extras: Any other arrays that the step reads.
+        additive: Whether the step uses the projected input only in its sum with product 0.
     """
 
     step: Callable[[Multiply, Any, Any, jax.Array], tuple[Any, Any]]
@@ -30,9 +32,10 @@ class Cell(NamedTuple):
     bias: jax.Array | None
     recurrent: tuple[jax.Array, ...]
     extras: Any = None
+    additive: bool = False
 
     def run_once(self, x: jax.Array, state: Any, precision: lax.PrecisionLike) -> tuple[Any, Any]:
-        (x, state, (projection, bias, recurrent, extras)), dtype = widen((x, state, self[1:]))
+        (x, state, (projection, bias, recurrent, extras)), dtype = widen((x, state, self[1:5]))
         projected = add_bias(jnp.matmul(x, projection, precision=precision), bias)
 
         def multiply(k: int, h: jax.Array) -> jax.Array:
@@ -62,12 +65,11 @@ class Steps(NamedTuple):
         self, cell: Cell, state: Any, reverse: bool, checkpoint: bool, precision: lax.PrecisionLike
     ) -> tuple[Any, Any]:
         """Every step's output in the caller's layout, and the last state."""
-        (x, state, weights), dtype = widen((self.x, state, cell[1:]))
+        (x, state, weights), dtype = widen((self.x, state, cell[1:5]))
 
-        def step(
-            multiply: Multiply, extras: Any, state: Any, projected: jax.Array, marks: Any
-        ) -> Any:
-            real, reset = marks
+        def step(multiply: Multiply, extras: Any, state: Any, row: Any) -> Any:
+            projected, (real, reset) = row
+            projected = 0 if projected is None else projected
             given = state if reset is None else _where(~reset, state)
             following, output = cell.step(multiply, extras, given, projected)
             if real is None:
@@ -75,7 +77,17 @@ class Steps(NamedTuple):
             return _where(real, following, state), _where(real, output)
 
         marks = self.real, self.resets
-        state, outputs = run_layer(step, x, *weights, state, marks, reverse, checkpoint, precision)
+        state, outputs = run_layer(
+            step,
+            x,
+            *weights,
+            state,
+            marks,
+            additive=cell.additive,
+            reverse=reverse,
+            checkpoint=checkpoint,
+            precision=precision,
+        )
         return cast((jax.tree.map(self.to_caller, outputs), state), dtype)
 
     def to_caller(self, array: jax.Array) -> jax.Array:

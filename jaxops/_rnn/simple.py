@@ -53,7 +53,11 @@ def simple_rnn(
         return hidden, hidden
 
     return steps.run(
-        Cell(step, projection, bias, (recurrent,)), state, reverse, checkpoint, precision
+        Cell(step, projection, bias, (recurrent,), additive=True),
+        state,
+        reverse,
+        checkpoint,
+        precision,
     )
 
 

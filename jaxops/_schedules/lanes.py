@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._schedules.fusion import stored
+
 LANES = 64
 
 
@@ -22,7 +24,7 @@ def to_lanes(matrices: jax.Array) -> jax.Array:
     if spare := -shares.shape[1] % LANES:
         shares = jnp.pad(shares, [(0, 0), (0, spare), (0, 0)], "edge")
     blocks = shares.reshape(-1, LANES, rows * columns).swapaxes(1, 2)
-    return _stored(blocks.reshape(len(blocks), -1)).reshape(-1, rows, columns, LANES)
+    return stored(blocks.reshape(len(blocks), -1)).reshape(-1, rows, columns, LANES)
 
 
 def from_lanes(blocks: jax.Array, batch: tuple[int, ...]) -> jax.Array:
@@ -30,17 +32,6 @@ def from_lanes(blocks: jax.Array, batch: tuple[int, ...]) -> jax.Array:
     devices = math.gcd(count, jax.device_count())
     shares = blocks.reshape(-1, entries, LANES).swapaxes(1, 2).reshape(devices, -1, entries)
     return shares[:, : count // devices].reshape(*batch, *blocks.shape[1:-1])
-
-
-def _stored(array: jax.Array) -> jax.Array:
-    """The array, which XLA will compute once and store, not recompute for each reader.
-
-    JAX 0.10 drops the barrier too early, but never duplicates a division, if it cannot see that the
-    divisor is the same everywhere.
-    """
-    indices = (lax.broadcasted_iota(jnp.int32, array.shape, axis) for axis in range(array.ndim))
-    ones = jnp.minimum(sum(indices, 1), 1).astype(array.dtype)
-    return lax.optimization_barrier(array / ones)
 
 
 def factor(a: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -51,21 +42,21 @@ def factor(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     rows, taken = [], []
     for k in range(n - 1):
         left = n - k - 1
-        pivot = _stored(_first_largest(lax.stop_gradient(a[:, :, k])))[:, None]
+        pivot = stored(_first_largest(lax.stop_gradient(a[:, :, k])))[:, None]
         swapped = pivot == lax.broadcasted_iota(a.dtype, (1, left, 1), 1) + 1
-        rows.append(_stored(_pick(a, pivot))[:, None])
+        rows.append(stored(_pick(a, pivot))[:, None])
         taken.append(_pick(order, pivot[:, 0]))
-        order = _stored(jnp.where(swapped, order[:, :1], order[:, 1:]))
+        order = stored(jnp.where(swapped, order[:, :1], order[:, 1:]))
         a = jnp.where(swapped[:, :, None], _copies(a[:, :1], left, 1), a[:, 1:])
         diagonal = rows[-1][:, :, k : k + 1]
-        ratios = _stored(
+        ratios = stored(
             a[:, :, k : k + 1] / _copies(jnp.where(diagonal == 0, 1, diagonal), left, 1)
         )
         ratios = _copies(ratios, n, 2)
         eliminated = jnp.where(columns > k, a - ratios * _copies(rows[-1], left, 1), a)
-        a = _stored(jnp.where(columns == k, ratios, eliminated))
+        a = stored(jnp.where(columns == k, ratios, eliminated))
     permutation = jnp.stack([*taken, order[:, 0]], 1).astype(jnp.int32)
-    return _stored(jnp.concatenate([*rows, a], 1)), permutation
+    return stored(jnp.concatenate([*rows, a], 1)), permutation
 
 
 def _copies(array: jax.Array, count: int, axis: int) -> jax.Array:
@@ -91,7 +82,7 @@ def _pick(rows: jax.Array, position: jax.Array) -> jax.Array:
 
 def substitute(packed: jax.Array, permutation: jax.Array, b: jax.Array) -> jax.Array:
     """The `x` of `a @ x = b`, from the factors of `a`."""
-    b = _stored(_pick(b[:, :, None], permutation[:, :, None]))
+    b = stored(_pick(b[:, :, None], permutation[:, :, None]))
     return _triangular(
         packed, _triangular(packed, b, lower=True, unit=True), lower=False, unit=False
     )
@@ -105,7 +96,7 @@ def substitute_transposed(packed: jax.Array, permutation: jax.Array, b: jax.Arra
     moved = jnp.zeros_like(x)
     for k in range(x.shape[1]):
         moved = jnp.where(permutation[:, k, None, None] == places, x[:, k : k + 1], moved)
-    return _stored(moved)
+    return stored(moved)
 
 
 def _triangular(matrix: jax.Array, b: jax.Array, *, lower: bool, unit: bool) -> jax.Array:
@@ -115,5 +106,5 @@ def _triangular(matrix: jax.Array, b: jax.Array, *, lower: bool, unit: bool) -> 
         row, b = (b[:, :1], b[:, 1:]) if lower else (b[:, -1:], b[:, :-1])
         unknowns[k] = row if unit else row / matrix[:, k : k + 1, k : k + 1]
         column = matrix[:, slice(k + 1, None) if lower else slice(k), k : k + 1]
-        b = _stored(b - column * unknowns[k])
-    return _stored(jnp.concatenate([unknowns[k] for k in range(n)], 1))
+        b = stored(b - column * unknowns[k])
+    return stored(jnp.concatenate([unknowns[k] for k in range(n)], 1))

@@ -1,24 +1,29 @@
 """Scans whose steps multiply by weights.
 
-Differentiated as it stands, such a scan adds a full-size gradient of each weight at every step.
-Here the products' tangents are formed for all steps at once, outside the scan, so that each
-weight's gradient transposes to one large product.
+Differentiated as it stands, such a scan adds a full-size gradient of each weight at every step, and
+stacks a dozen intermediate results. Here the products' tangents are formed for all steps at once,
+outside the scan, so each weight's gradient transposes to one large product. The backward pass keeps
+only the products and the carry, and recomputes the elementwise work.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._arrays import add_bias
+from jaxops._schedules.fusion import stored_on_cpu
 from jaxops._tracing import Partition, perturbed
 
-Multiply = Callable[[int, Any], jax.Array]  # (k, x) -> the product of x and weight k
+Multiply = Callable[[int, Any], jax.Array]  # (k, x) -> the product of x and weight k, and offset k
+ByProduct = Mapping[int, jax.Array]
+
+_KEPT = "jaxops_product"
 
 
 class Recurrence(NamedTuple):
@@ -36,115 +41,122 @@ class Recurrence(NamedTuple):
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def scan(recurrence: Recurrence, weights: Any, captured: Any, carry: Any, rows: Any) -> Any:
-    """The last carry and the stacked outputs, as from `lax.scan`."""
+def scan(
+    recurrence: Recurrence,
+    offsets: ByProduct,
+    weights: Sequence[jax.Array],
+    captured: Any,
+    carry: Any,
+    rows: Any,
+) -> Any:
+    """The last carry and the stacked outputs. `offsets` has a row to add to a product at each step."""
+    return _scan(recurrence, False, {}, offsets, weights, captured, carry, rows)[0]
 
-    def multiply(k: int, x: jax.Array) -> jax.Array:
-        return recurrence.products[k](x, weights[k])
 
-    step = partial(recurrence.step, multiply, captured)
-    return lax.scan(step, carry, rows, recurrence.length, recurrence.reverse)
+def _scan(
+    recurrence: Recurrence,
+    for_gradient: bool,
+    nudges: ByProduct,
+    offsets: ByProduct,
+    weights: Sequence[jax.Array],
+    captured: Any,
+    carry: Any,
+    rows: Any,
+) -> tuple[Any, dict[int, tuple[Any, jax.Array]]]:
+    """The scan, and each product's operands and results. `nudges` are offsets known to be zero."""
+    # A loop that reads a stacked array directly is not vectorised, so rows are copied out first.
+    settle = partial(jax.tree.map, stored_on_cpu) if for_gradient else lambda tree: tree
+
+    def step(carry: Any, row: Any) -> Any:
+        (nudges, offsets, row), seen = row, {}
+
+        def multiply(k: int, x: Any) -> jax.Array:
+            y = recurrence.products[k](x, weights[k])
+            seen[k] = x, y
+            y = _nudged(y, nudges[k]) if k in nudges else y
+            y = y + offsets[k] if k in offsets else y
+            y = checkpoint_name(y, _KEPT) if for_gradient else y
+            return stored_on_cpu(y) if for_gradient or k in offsets else y
+
+        carry, output = recurrence.step(
+            multiply, captured, settle(carry), jax.tree.map(stored_on_cpu, row)
+        )
+        return carry, (settle(output), seen)
+
+    if for_gradient:
+        step = jax.checkpoint(
+            step, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_KEPT)
+        )
+    carry, (outputs, seen) = lax.scan(
+        step, carry, (nudges, offsets, rows), recurrence.length, recurrence.reverse
+    )
+    return (carry, outputs), seen
+
+
+@jax.custom_jvp
+def _nudged(y: jax.Array, zeros: jax.Array) -> jax.Array:
+    """`y + zeros`, without reading the zeros."""
+    return y
+
+
+_nudged.defjvp(lambda primals, tangents: (primals[0], jax.jvp(jnp.add, primals, tangents)[1]))
 
 
 def _scan_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    weights, directions = primals[0], tangents[0]
-    results = jax.eval_shape(partial(_nudged_scan, recurrence, {}), *primals)[1]
+    (offsets, weights), directions = primals[:2], tangents[1]
+    results = jax.eval_shape(partial(_scan, recurrence, False, {}), *primals)[1] if weights else {}
     # Stacking a product's results pays only while they are not much larger than its weight.
     hoisted = [
         k
         for k, (_, result) in results.items()
-        if perturbed(directions[k]) and math.prod(result.shape[1:]) <= 2 * weights[k].size
+        if perturbed(directions[k])
+        and (k in offsets or math.prod(result.shape[1:]) <= 2 * weights[k].size)
     ]
-    inside = [SymbolicZero(jax.typeof(d)) if k in hoisted else d for k, d in enumerate(directions)]
-    tangents = (inside, *tangents[1:])
-    parts = Partition(tangents, perturbed)
-    varied, fixed = parts.split((list(weights), *primals[1:]))
+    inside = [
+        SymbolicZero(jax.typeof(w)) if k in hoisted else directions[k]
+        for k, w in enumerate(weights)
+    ]
+    shifts = {k: t if perturbed(t) else jnp.zeros(t.shape, t.dtype) for k, t in tangents[0].items()}
+    parts = Partition((inside, *tangents[2:]), perturbed)
+    varied, fixed = parts.split((list(weights), *primals[2:]))
     outputs, linear, seen = jax.linearize(
-        lambda nudges, varied: _nudged_scan(recurrence, nudges, *parts.join(varied, fixed)),
-        {k: jnp.zeros_like(results[k][1]) for k in hoisted},
+        lambda nudges, offsets, varied: _scan(
+            recurrence, bool(weights), nudges, offsets, *parts.join(varied, fixed)
+        ),
+        {k: jnp.zeros_like(results[k][1]) for k in hoisted if k not in offsets},
+        offsets,
         varied,
         has_aux=True,
     )
     nudges = {}
     for k in hoisted:
-        all_steps = partial(jax.vmap(recurrence.products[k], (0, None)), seen[k][0])
-        nudges[k] = jax.jvp(all_steps, (weights[k],), (directions[k],))[1]
-    return outputs, linear(nudges, parts.split(tangents)[0])
+        change = _change_of_product(recurrence.products[k], seen[k][0], weights[k], directions[k])
+        if k in offsets:
+            shifts[k] = shifts[k] + change if perturbed(tangents[0][k]) else change
+        else:
+            nudges[k] = change
+    return outputs, linear(nudges, shifts, parts.split((inside, *tangents[2:]))[0])
 
 
-def _nudged_scan(
-    recurrence: Recurrence,
-    nudges: dict[int, jax.Array],
-    weights: Any,
-    captured: Any,
-    carry: Any,
-    rows: Any,
-) -> tuple[Any, dict[int, tuple[jax.Array, jax.Array]]]:
-    """The scan with `nudges` added to products, and every product's operands and results."""
+def _change_of_product(
+    product: Callable[..., jax.Array], operands: Any, weight: jax.Array, direction: jax.Array
+) -> jax.Array:
+    """The tangent of the product at every step, as its weight moves in `direction`."""
+    x, *others = jax.tree.leaves(operands)
+    first = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), operands)
+    if not others and _multiplies_rows(jax.make_jaxpr(product)(first, weight)):
+        # As one matrix, the steps spare XLA a transposed copy of their cotangents.
+        rows = jax.tree.map(lambda _: x.reshape(-1, x.shape[-1]), operands)
+        change = jax.jvp(partial(product, rows), (weight,), (direction,))[1]
+        return change.reshape(*x.shape[:-1], change.shape[-1])
+    return jax.jvp(partial(jax.vmap(product, (0, None)), operands), (weight,), (direction,))[1]
 
-    def step(carry: Any, row: Any) -> Any:
-        (row, nudges), seen = row, {}
 
-        def multiply(k: int, x: jax.Array) -> jax.Array:
-            seen[k] = x, recurrence.products[k](x, weights[k])
-            return seen[k][1] + nudges[k] if k in nudges else seen[k][1]
-
-        carry, output = recurrence.step(multiply, captured, carry, row)
-        return carry, (output, seen)
-
-    carry, (outputs, seen) = lax.scan(
-        step, carry, (rows, nudges), recurrence.length, recurrence.reverse
-    )
-    return (carry, outputs), seen
+def _multiplies_rows(program: Any) -> bool:
+    """Whether the traced function is `x @ weight` for two matrices, and nothing else."""
+    steps = [(e.primitive.name, e.params.get("dimension_numbers")) for e in program.jaxpr.eqns]
+    matrices = [aval.ndim for aval in program.in_avals] == [2, 2]
+    return matrices and steps == [("dot_general", (((1,), (0,)), ((), ())))]
 
 
 scan.defjvp(_scan_jvp, symbolic_zeros=True)
-
-
-def run_layer(
-    step: Callable[..., tuple[Any, Any]],
-    x: jax.Array,
-    projection: jax.Array,
-    bias: jax.Array | None,
-    recurrent: tuple[jax.Array, ...],
-    extras: Any,
-    state: Any,
-    marks: Any,
-    reverse: bool,
-    checkpoint: bool,
-    precision: lax.PrecisionLike,
-) -> tuple[Any, Any]:
-    """Scans `step(multiply, extras, state, x @ projection + bias, marks)` over the first axis."""
-    product = partial(jnp.matmul, precision=precision)
-
-    def run(state: Any, rows: Any) -> tuple[Any, Any]:
-        x, marks = rows
-        recurrence = Recurrence(
-            lambda *a: step(*a[:-1], *a[-1]), (product,) * len(recurrent), len(x), reverse
-        )
-        return scan(
-            recurrence, recurrent, extras, state, (add_bias(product(x, projection), bias), marks)
-        )
-
-    if not checkpoint or len(x) < 4:
-        return run(state, (x, marks))
-    return _in_blocks(jax.checkpoint(run), state, (x, marks), len(x), reverse)
-
-
-def _in_blocks(run: Callable[..., Any], state: Any, rows: Any, length: int, reverse: bool) -> Any:
-    """Scans about √length blocks of as many steps, and then the steps that are left over."""
-    size = math.isqrt(length)
-    count, spare = divmod(length, size)
-    whole, rest = (
-        (slice(spare, None), slice(spare))
-        if reverse
-        else (slice(count * size), slice(count * size, None))
-    )
-    blocks = jax.tree.map(lambda leaf: leaf[whole].reshape(count, size, *leaf.shape[1:]), rows)
-    state, outputs = lax.scan(run, state, blocks, reverse=reverse)
-    outputs = jax.tree.map(lambda leaf: leaf.reshape(count * size, *leaf.shape[2:]), outputs)
-    if spare:
-        state, last = run(state, jax.tree.map(lambda leaf: leaf[rest], rows))
-        parts = (last, outputs) if reverse else (outputs, last)
-        outputs = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
-    return state, outputs

@@ -289,6 +289,7 @@ class _CompiledLoop:
         arrays = {ref: value for ref, value in self._scope.items() if not all_static(value)}
         (state, _, _), (outputs, live) = scan(
             Recurrence(advance, functions, steps),
+            {},
             [self._scope[node.operands[1]] for node in products],
             (arrays, self._evaluator.key, first),
             (start, jnp.int32(0), None if exact else jnp.bool_(True)),
