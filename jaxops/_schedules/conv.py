@@ -11,6 +11,10 @@ from jaxops._arrays import add_bias, cast, widen
 from jaxops._schedules import depthwise
 from jaxops._schedules.window import Window
 
+# XLA's convolution is slow on an image's few channels, whose patches are cheap to write out.
+_FEW_CHANNELS = 4
+_FEW_TAPS = 25
+
 
 @partial(jax.jit, static_argnums=(4, 5, 6))
 def convolve(
@@ -86,9 +90,9 @@ def _on_cpu(
     ):
         x = jnp.repeat(x, kernel.shape[-1] // groups, axis=-1)
         y = depthwise.convolve(last, x, kernel.squeeze(-2))
-    elif taps == groups == 1:
-        ((_, seen),) = last.taps(last.pad(x, 0))
-        y = _mix(seen, kernel.reshape(kernel.shape[-2:]))
+    elif groups == 1 and (taps == 1 or (x.shape[-1] <= _FEW_CHANNELS and taps <= _FEW_TAPS)):
+        patches = jnp.concatenate([part for _, part in last.taps(last.pad(x, 0))], axis=-1)
+        y = _mix(patches, kernel.reshape(-1, kernel.shape[-1]))
     else:
         y = _xla(x, kernel, last, groups)
     y = y if pointwise is None else _mix(y, pointwise)

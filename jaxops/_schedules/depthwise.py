@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -21,10 +21,9 @@ from jaxops._schedules.window import Window
 from jaxops._tracing import perturbed
 
 MOST_TAPS = 128  # compile time grows with the number of slices
-_FEW_TAPS = 9  # the most that LLVM vectorises in one loop if each has its own bounds check
+_FEW_TAPS = 9  # the most whose gradients are formed side by side, each in memory of its own
 _BANDS = 8
-
-Tap = tuple[int, ...]
+_LARGE_BYTES = 16 * 2**20
 
 
 def _total(terms: Iterable[jax.Array]) -> jax.Array:
@@ -40,36 +39,21 @@ def _pad(x: jax.Array, widths: Iterable[tuple[int, int]]) -> jax.Array:
     return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *spatial, (0, 0, 0)])
 
 
-def _views(window: Window, x: jax.Array) -> list[tuple[Tap, jax.Array, list[tuple[int, int]]]]:
-    """Each tap, the part of `x` that it sees, and how many outputs it misses at either end."""
-    if math.prod(window.size) > _FEW_TAPS:
-        x, window = window.pad(x, 0), window._replace(padding=((0, 0),) * len(window.size))
-    axes = []
-    sizes = x.shape[1:-1]
-    for n, outputs, (size, stride, dilation, (before, _)) in zip(
-        sizes, window.output_size(sizes), zip(*window[:4])
-    ):
-        axes.append([])
-        for k in range(size):
-            offset = k * dilation - before
-            first = min(outputs, max(0, -(offset // stride)))
-            count = max(0, min(outputs, -((offset - n) // stride)) - first)
-            start = min(n, max(0, offset + first * stride))
-            stop = start + max(0, (count - 1) * stride + 1)
-            axes[-1].append((k, start, stop, (first, outputs - first - count)))
-    views = []
-    for combination in itertools.product(*axes):
-        tap, starts, stops, missed = zip(*combination)
-        part = lax.slice(x, (0, *starts, 0), (len(x), *stops, x.shape[-1]), (1, *window.strides, 1))
-        views.append((tap, part, list(missed)))
-    return views
-
-
-def _gathering(window: Window, x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _gathering(
+    window: Window, x: jax.Array, kernel: jax.Array, times: Callable[..., jax.Array] = _times
+) -> jax.Array:
     """Each output gathers its inputs."""
-    return _total(
-        _pad(_times(part, kernel[tap]), missed) for tap, part, missed in _views(window, x)
-    )
+    # A padded copy of a large input costs more than a strided convolution of it.
+    large = x.size * x.dtype.itemsize > _LARGE_BYTES
+    if large and max(window.strides) > 1 and math.prod(window.size) <= _FEW_TAPS:
+        views = window.clipped_taps(x)
+        return _total(_pad(times(part, kernel[tap]), missed) for tap, part, missed in views)
+    # XLA stores what is padded, so there is always some padding. Otherwise whatever made `x` would
+    # be fused in once for each tap, and the loop would no longer be vectorised.
+    (before, after), *others = window.padding
+    padded = _pad(x, [(before, after + (not any(map(sum, window.padding)))), *others])
+    rows = window.output_size(x.shape[1:-1])[0]
+    return _total(times(part[:, :rows], kernel[tap]) for tap, part in window.taps(padded))
 
 
 def _scattering(window: Window, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -77,8 +61,6 @@ def _scattering(window: Window, x: jax.Array, kernel: jax.Array) -> jax.Array:
 
     With a stride, a tap sees only the positions of one phase, so the phases are taken apart first.
     """
-    if max(window.strides) == 1 and math.prod(window.size) <= _FEW_TAPS:
-        return _gathering(window, x, kernel)  # which is then its own mirror image
     outputs = window.output_size(x.shape[1:-1])
     reach = [(span - 1) // stride for span, stride in zip(window.spans, window.strides)]
     axes = zip(window.padding, x.shape[1:], outputs, reach, window.strides)
@@ -129,21 +111,16 @@ def _by_bands(part: jax.Array, weights: jax.Array) -> jax.Array:
 def _by_taps(window: Window, x: jax.Array, kernel: jax.Array) -> jax.Array:
     """`_gathering` in bands. The rows of a large kernel take turns, and so share their memory."""
     if math.prod(window.size) <= _FEW_TAPS:
-        return _total(
-            _pad(_by_bands(part, kernel[tap]), missed) for tap, part, missed in _views(window, x)
-        )
+        return _gathering(window, x, kernel, _by_bands)
     outputs, unpadded = window.output_size(x.shape[1:-1]), [(0, 0)] * len(window.size)
     x = _pad(x, [window.padding[0], *unpadded[1:]])
-    row = window._replace(size=(1, *window.size[1:]))
+    row = window._replace(size=(1, *window.size[1:]), padding=((0, 0), *window.padding[1:]))
 
     @jax.checkpoint
     def add_row(total: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         start, weights = step
         seen = lax.dynamic_slice_in_dim(x, start, (outputs[0] - 1) * window.strides[0] + 1, axis=1)
-        # XLA stores what is padded, and it must: a loop around a dynamic slice is not vectorised.
-        seen = _pad(seen, [(0, 1), *window.padding[1:]])
-        parts = ((tap, part[:, : outputs[0]]) for tap, part in row.taps(seen))
-        return total + _total(_by_bands(part, weights[tap[1:]]) for tap, part in parts), None
+        return total + _gathering(row, seen, weights[None], _by_bands), None
 
     zeros = jnp.zeros((len(x), *outputs, x.shape[-1]), x.dtype)
     return lax.scan(add_row, zeros, (window.dilation[0] * jnp.arange(len(kernel)), kernel))[0]

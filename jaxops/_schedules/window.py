@@ -48,12 +48,26 @@ class Window(NamedTuple):
         for tap in itertools.product(*map(range, self.size)):
             starts = tuple(k * d for k, d in zip(tap, self.dilation))
             stops = tuple(start + end for start, end in zip(starts, ends))
-            yield (
-                tap,
-                lax.slice(
-                    padded,
-                    self.full(0, starts, 0),
-                    self.full(padded.shape[0], stops, padded.shape[self.channel_axis]),
-                    self.full(1, self.strides, 1),
-                ),
-            )
+            yield tap, self._slice(padded, starts, stops)
+
+    def clipped_taps(self, x: jax.Array) -> Iterator[tuple[tuple[int, ...], jax.Array, tuple]]:
+        """`taps` of the unpadded `x`, with how many outputs each misses at both ends of each axis."""
+        axes, sizes = [], self.spatial(x.shape)
+        for n, outputs, size, stride, dilation, pads in zip(
+            sizes, self.output_size(sizes), *self[:4]
+        ):
+            axes.append([])
+            for k in range(size):
+                offset = k * dilation - pads[0]
+                first = min(outputs, max(0, -(offset // stride)))
+                count = max(0, min(outputs, -((offset - n) // stride)) - first)
+                start = min(n, max(0, offset + first * stride))
+                stop = start + max(0, (count - 1) * stride + 1)
+                axes[-1].append((k, start, stop, (first, outputs - first - count)))
+        for combination in itertools.product(*axes):
+            tap, starts, stops, missed = zip(*combination)
+            yield tap, self._slice(x, starts, stops), missed
+
+    def _slice(self, x: jax.Array, starts: tuple[int, ...], stops: tuple[int, ...]) -> jax.Array:
+        stops = self.full(len(x), stops, x.shape[self.channel_axis])
+        return lax.slice(x, self.full(0, starts, 0), stops, self.full(1, self.strides, 1))

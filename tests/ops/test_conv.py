@@ -1,6 +1,7 @@
 import inspect
 import itertools
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -67,14 +68,27 @@ def test_separable(geometry, channels, multiplier, batch):
     assert_same_function(in_layout(conv.separable_conv, first, **options), plain, *arguments)
 
 
-@given(geometries(), st.sampled_from([1, 2, 4]))
-def test_dense_and_grouped(geometry, groups):
+@given(geometries(ranks=(1, 2)))
+def test_the_schedule_for_large_strided_inputs(geometry):
+    size, window, options, _ = geometry
+    window, options["strides"][0] = [min(k, 3) for k in window], 2
+    with mock.patch("jaxops._schedules.depthwise._LARGE_BYTES", 0):
+        assert_same_function(
+            partial(conv.depthwise_conv, **options),
+            lambda x, kernel: xla(x, kernel.mT, **options, groups=5),
+            normal(0, 2, *size, 5),
+            normal(1, *window, 5, 1),
+        )
+
+
+@given(geometries(), st.sampled_from([1, 2, 4]), st.sampled_from([4, 8]))
+def test_dense_and_grouped(geometry, groups, channels):
     size, window, options, first = geometry
     assert_same_function(
         in_layout(conv.conv, first, groups=groups, **options),
         lambda x, kernel, bias: xla(x, kernel, **options, groups=groups) + bias,
-        normal(0, 2, *size, 4),
-        normal(1, *window, 4 // groups, 8, scale=0.3),
+        normal(0, 2, *size, channels),
+        normal(1, *window, channels // groups, 8, scale=0.3),
         normal(2, 8),
     )
 

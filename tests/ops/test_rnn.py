@@ -261,6 +261,21 @@ def test_bidirectional(merge):
     assert_close(result, (merged.get(merge, (ahead, behind)), (first, second)))
 
 
+@pytest.mark.parametrize(("steps", "reverse"), [(12, False), (13, False), (13, True)])
+def test_inputs_projected_in_blocks(steps, reverse):
+    """At 2 kB a row and 128 rows a step, a block is four steps."""
+    weights = rnn.LSTMWeights.create(jax.random.key(0), I, 128, peephole=True)
+    x, zeros = normal(0, steps, 128, I), jnp.zeros((128, 128))
+
+    def plain(x, weights):
+        def step(state, row):
+            return lstm_step(row, weights, state)
+
+        return jax.lax.scan(step, rnn.LSTMState(zeros, zeros), x, reverse=reverse)[::-1]
+
+    assert_same_function(partial(rnn.lstm, time_major=True, reverse=reverse), plain, x, weights)
+
+
 def test_checkpointing_makes_memory_grow_as_the_root_of_the_steps():
     weights = rnn.LSTMWeights.create(jax.random.key(0), 1, 64)
 
