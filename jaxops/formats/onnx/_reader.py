@@ -9,6 +9,7 @@ from onnx import ModelProto
 
 from jaxops.formats.onnx import _control
 from jaxops.formats.onnx._builder import Builder, Scope, opsets_of
+from jaxops.formats.onnx._layout import keep_channels_last
 from jaxops.formats.onnx._lookup import find_op, ops_with_bodies
 from jaxops.formats.onnx._ops import TABLES
 from jaxops.formats.onnx._tensors import TensorStore, declared_spec, is_sequence
@@ -42,7 +43,7 @@ def read(
         if value.name not in scope.tensors:  # else it has an initializer, and so is a weight
             scope.tensors[value.name] = ref = Ref(builder.claim(str(value.name)))
             inputs[ref] = str(value.name)
-    nodes = builder.convert(graph.node, scope)
+    nodes = keep_channels_last(builder.convert(graph.node, scope), overridden)
     nodes = [*(Node(ref.node, "Input", INPUT) for ref in inputs), *builder.stored_nodes(), *nodes]
 
     names = {str(name): ref for name, ref in scope.tensors.items() if ref}

@@ -22,6 +22,9 @@ def window_shape(weight: Tensor, kernel_shape: Ints) -> tuple[int, ...]:
 
 
 def _spatial_first(weight: Tensor) -> Tensor:
+    # XLA folds the transpose of a matrix into the product that reads it, but no other transpose.
+    if math.prod(weight.shape[2:]) == 1:
+        return weight.reshape(weight.shape[:2]).T.reshape(*weight.shape[2:], *weight.shape[1::-1])
     return jnp.moveaxis(weight, (0, 1), (-1, -2))
 
 
