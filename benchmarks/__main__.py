@@ -1,4 +1,4 @@
-"""Runs the benchmark. A whole run on a CPU also rewrites the figures in the README and the manual."""
+"""Runs the benchmark. A whole run on a CPU rewrites the figures in the README and the manual."""
 
 import argparse
 import json

@@ -50,7 +50,7 @@ def dynamic_rnn(path, inputs, units):
 
 
 def _mobilenet_layers():
-    """Each convolution's kernel, in TensorFlow's layout, its stride, its groups and its statistics."""
+    """Each convolution's kernel, in TensorFlow's layout, stride, groups and statistics."""
     shapes, channels = [((3, 3, 3, 32), 2, 1)], 32
     for out, stride in _BLOCKS:
         shapes += [((3, 3, 1, channels), stride, channels), ((1, 1, channels, out), 1, 1)]

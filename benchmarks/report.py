@@ -32,6 +32,14 @@ def _times(ratio):
     return "" if ratio is None else f"{ratio:.2f}×"
 
 
+def _milliseconds(seconds):
+    return "" if seconds is None else _figure(1e3 * seconds)
+
+
+def _figure(value):
+    return f"{value:.3g}" if abs(value) < 100 else f"{value:,.0f}"
+
+
 def summary(results):
     rows = []
     for family, lines in results["families"].items():
@@ -58,14 +66,7 @@ def family_table(family, lines, rates):
             [
                 line["row"],
                 line["mode"],
-                *(
-                    f"{1e3 * seconds[name]:.3g}"
-                    if seconds.get(name, 1) < 0.9
-                    else f"{1e3 * seconds[name]:.0f}"
-                    if name in seconds
-                    else ""
-                    for name in names
-                ),
+                *(_milliseconds(seconds.get(name)) for name in names),
                 _times(speedup(line, jax_only=True)),
                 _times(speedup(line, jax_only=False)),
                 f"{floor / seconds[OURS]:.0%}",
@@ -80,10 +81,14 @@ def family_table(family, lines, rates):
 def sections(results):
     """The text for each marked place in the docs."""
     rates = results["rates"]
-    costs = [[what, f"{value:.3g}", f"{most:g}"] for what, value, most in results["costs"]]
+    costs = [[what, _figure(value), _figure(most)] for what, value, most in results["costs"]]
     return {
         "summary": summary(results),
-        "machine": f"{results['machine']} Its limits, as XLA reaches them: {rates['flops'] / 1e9:.0f} GFLOP/s in a large matrix product, and {rates['bytes'] / 1e9:.0f} GB/s through memory.",
+        "machine": (
+            f"{results['machine']} Its limits, as XLA reaches them, are "
+            f"{rates['flops'] / 1e9:.0f} GFLOP/s in a large matrix product and "
+            f"{rates['bytes'] / 1e9:.0f} GB/s through memory."
+        ),
         "rows": "\n\n".join(family_table(*item, rates) for item in results["families"].items()),
         "costs": _table(["Cost", "Measured", "Aim: at most"], costs),
     }

@@ -1,6 +1,7 @@
 """Tracing a function once, and differentiating it in only some of its arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -65,3 +66,11 @@ def sparse_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> tup
     moving, still = parts.split(tuple(primals))
     directions = parts.split(tuple(tangents))[0]
     return jax.jvp(lambda moving: function(*parts.join(moving, still)), (moving,), (directions,))
+
+
+@contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """Computes on concrete values at once, even under `jit` or `shard_map`."""
+    no_mesh = jax.sharding.AbstractMesh((), ())
+    with jax.sharding.use_abstract_mesh(no_mesh), jax.ensure_compile_time_eval():
+        yield

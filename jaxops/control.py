@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxops._checks import Check
 from jaxops._schedules import loop as _schedule
+from jaxops._sharding import varying_like
 from jaxops._tracing import Traced, trace
 
 __all__ = ["Collected", "scan_while", "while_loop"]
@@ -117,15 +118,14 @@ def scan_while(
 
     def advance(carry: tuple[jax.Array, _State]) -> Any:
         state, output = _strong(step.call(step.captured, carry[1]))
-        return (carry[0] + 1, state), output
+        return varying_like(((carry[0] + 1, state), output), carry)
 
     def repeat(
         work: Callable[[Any], Any], times: int, lengths: tuple[int, ...]
     ) -> Callable[..., Any]:
         def skip(carry: Any) -> Any:
-            return carry, jax.tree.map(
-                lambda y: jnp.zeros((*lengths, *y.shape), y.dtype), step.result[1]
-            )
+            zeros = jax.tree.map(lambda y: jnp.zeros((*lengths, *y.shape), y.dtype), step.result[1])
+            return varying_like((carry, zeros))
 
         @jax.checkpoint
         def attempt(carry: tuple[jax.Array, _State], _: None) -> Any:
@@ -138,7 +138,9 @@ def scan_while(
     # In two levels, a loop that stops early skips whole blocks of steps.
     block = math.isqrt(max_steps) + 1
     run = repeat(repeat(advance, block, ()), block, (block,))
-    (steps, state), outputs = run((jnp.int32(0), _strong(state)))
+    (steps, state), outputs = run(
+        varying_like((jnp.int32(0), _strong(state)), test.captured, step.captured)
+    )
     outputs = jax.tree.map(lambda y: y.reshape(block * block, *y.shape[2:])[:max_steps], outputs)
     return Collected(state, outputs, steps)
 

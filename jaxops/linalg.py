@@ -18,6 +18,7 @@ from jaxops._arrays import add_bias, widen
 from jaxops._checks import Check
 from jaxops._schedules import determinant as _determinant
 from jaxops._schedules import elimination as _elimination
+from jaxops._sharding import on_any_mesh, varying_like
 
 __all__ = [
     "LU",
@@ -127,7 +128,7 @@ def _solving(
         check.fail(
             "b", f"of shape (*batch, n) or (*batch, n, k), for matrices of {a.shape}", b.shape
         )
-    (a, columns), dtype = widen((a, columns))
+    (a, columns), dtype = widen(varying_like((a, columns)))
     if a.ndim == 2 and columns.ndim > 2:  # one factorisation serves every right side
         moved = jnp.moveaxis(columns, -2, 0)
         x = method(a, moved.reshape(n, math.prod(moved.shape[1:])))
@@ -143,6 +144,7 @@ def _broadcasts(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
 
 
 @jax.jit
+@on_any_mesh
 def lu(a: ArrayLike) -> LU:
     """Factors square matrices with partial pivoting, as TensorFlow's and ND4J's `Lu` do.
 
@@ -162,6 +164,7 @@ def lu(a: ArrayLike) -> LU:
 
 
 @jax.jit
+@on_any_mesh
 def lu_solve(factors: LU, b: ArrayLike) -> jax.Array:
     """`solve(a, b)` from `factors = lu(a)`, so that one factorisation serves many solves."""
     check = Check("lu_solve")
@@ -180,6 +183,7 @@ def lu_solve(factors: LU, b: ArrayLike) -> jax.Array:
 
 
 @jax.jit
+@on_any_mesh
 def solve(a: ArrayLike, b: ArrayLike) -> jax.Array:
     """The `x` of `a @ x = b`. A singular `a` gives inf or NaN.
 
@@ -197,6 +201,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> jax.Array:
 
 
 @partial(jax.jit, static_argnames=("lower", "adjoint"))
+@on_any_mesh
 def triangular_solve(
     a: ArrayLike, b: ArrayLike, *, lower: bool = True, adjoint: bool = False
 ) -> jax.Array:
@@ -218,6 +223,7 @@ def triangular_solve(
 
 
 @jax.jit
+@on_any_mesh
 def inv(a: ArrayLike) -> jax.Array:
     """The inverse. A singular matrix gives inf or NaN.
 
@@ -231,6 +237,7 @@ def inv(a: ArrayLike) -> jax.Array:
 
 
 @jax.jit
+@on_any_mesh
 def det(a: ArrayLike) -> jax.Array:
     """The determinant. Its first and second derivatives are right at singular matrices too.
 

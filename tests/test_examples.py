@@ -33,3 +33,9 @@ def test_newton_recovers_the_stiffness(tmp_path):
 
 def test_two_processes_match_one(tmp_path):
     assert "The losses match." in run("train_in_two_processes", tmp_path)
+
+
+def test_fine_tuning_a_tensorflow_graph_helps(tmp_path):
+    *_, before, after = percentages(run("fine_tune_tensorflow", tmp_path))
+    assert after > max(90, before + 20)
+    assert list(tmp_path.glob("out/*.pb"))

@@ -12,7 +12,7 @@ import jaxops
 PACKAGE = Path(jaxops.__file__).parent
 PUBLIC_NAMES = Path(__file__).with_name("public_names.txt")
 LAYERS = [
-    {"_arrays", "_checks", "_tracing"},
+    {"_arrays", "_checks", "_sharding", "_tracing"},
     {"_schedules"},
     {"_conv", "_rnn", "control", "conv", "init", "linalg", "rnn"},
     {"graph"},

@@ -22,6 +22,7 @@ from jaxops._rnn.sequence import (
 )
 from jaxops._rnn.weights import GRUWeights
 from jaxops._schedules.recurrence import Multiply
+from jaxops._sharding import on_any_mesh
 
 _CELL_OPTIONS = ("reset_after", "gate_activation", "candidate_activation")
 
@@ -71,6 +72,7 @@ def _layer(
 
 
 @partial(jax.jit, static_argnames=(*SEQUENCE_OPTIONS, *_CELL_OPTIONS))
+@on_any_mesh
 def gru(
     x: ArrayLike,
     weights: GRUWeights,

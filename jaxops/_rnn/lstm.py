@@ -21,6 +21,7 @@ from jaxops._rnn.sequence import (
 )
 from jaxops._rnn.weights import LSTMWeights
 from jaxops._schedules.recurrence import Multiply
+from jaxops._sharding import on_any_mesh
 
 _ACTIVATIONS = ("gate_activation", "cell_activation", "output_activation")
 _CELL_OPTIONS = (*_ACTIVATIONS, "cell_clip", "coupled")
@@ -102,6 +103,7 @@ def _layer(
 
 
 @partial(jax.jit, static_argnames=(*SEQUENCE_OPTIONS, *_CELL_OPTIONS))
+@on_any_mesh
 def lstm(
     x: ArrayLike,
     weights: LSTMWeights,
@@ -249,6 +251,7 @@ def lstm_block_cell(
 
 
 @partial(jax.jit, static_argnames=("cell_clip", "checkpoint", "precision"))
+@on_any_mesh
 def lstm_block(
     x: ArrayLike,
     c: ArrayLike,

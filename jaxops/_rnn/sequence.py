@@ -12,6 +12,7 @@ from jaxops._arrays import add_bias, cast, widen
 from jaxops._checks import Check
 from jaxops._schedules.layer import run_layer
 from jaxops._schedules.recurrence import Multiply
+from jaxops._sharding import varying_like
 
 Activation = Callable[[jax.Array], jax.Array]
 SEQUENCE_OPTIONS = ("reverse", "time_major", "checkpoint", "precision")
@@ -77,6 +78,7 @@ class Steps(NamedTuple):
             return _where(real, following, state), _where(real, output)
 
         marks = self.real, self.resets
+        state = varying_like(state, x, weights, marks)
         state, outputs = run_layer(
             step,
             x,

@@ -22,9 +22,11 @@ from jaxops._rnn.sequence import (
 )
 from jaxops._rnn.weights import RNNWeights, SRUWeights
 from jaxops._schedules.recurrence import Multiply
+from jaxops._sharding import on_any_mesh
 
 
 @partial(jax.jit, static_argnames=(*SEQUENCE_OPTIONS, "activation"))
+@on_any_mesh
 def simple_rnn(
     x: ArrayLike,
     weights: RNNWeights,
@@ -95,6 +97,7 @@ def _highway(x: jax.Array, cell: jax.Array, reset: jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, static_argnames=SEQUENCE_OPTIONS)
+@on_any_mesh
 def sru(
     x: ArrayLike,
     weights: SRUWeights,

@@ -10,6 +10,7 @@ from jax import lax
 from jaxops._arrays import add_bias, cast, widen
 from jaxops._schedules import depthwise
 from jaxops._schedules.window import Window
+from jaxops._sharding import on_any_mesh, varying_like
 
 # XLA's convolution is slow on an image's few channels, whose patches are cheap to write out.
 _FEW_CHANNELS = 4
@@ -17,6 +18,7 @@ _FEW_TAPS = 25
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6))
+@on_any_mesh
 def convolve(
     x: jax.Array,
     kernel: jax.Array,
@@ -105,6 +107,7 @@ def _mix(x: jax.Array, matrix: jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@on_any_mesh
 def convolve_transposed(
     x: jax.Array,
     kernel: jax.Array,
@@ -119,6 +122,7 @@ def convolve_transposed(
     x, kernel, bias = cast((x, kernel, bias), dtype)
     zeros = jnp.zeros(window.full(len(x), size, kernel.shape[-2] * groups), dtype)
     _, transposed = jax.vjp(
-        lambda y: convolve(y, kernel, None, None, window, groups, precision), zeros
+        lambda y: convolve(y, kernel, None, None, window, groups, precision),
+        varying_like(zeros, x, kernel),
     )
-    return add_bias(transposed(x)[0], bias, window.channel_axis)
+    return add_bias(transposed(varying_like(x, kernel))[0], bias, window.channel_axis)

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._schedules.window import Window
+from jaxops._sharding import varying_like
 from jaxops._tracing import perturbed
 
 MOST_TAPS = 128  # compile time grows with the number of slices
@@ -122,13 +123,13 @@ def _by_taps(window: Window, x: jax.Array, kernel: jax.Array) -> jax.Array:
         seen = lax.dynamic_slice_in_dim(x, start, (outputs[0] - 1) * window.strides[0] + 1, axis=1)
         return total + _gathering(row, seen, weights[None], _by_bands), None
 
-    zeros = jnp.zeros((len(x), *outputs, x.shape[-1]), x.dtype)
+    zeros = varying_like(jnp.zeros((len(x), *outputs, x.shape[-1]), x.dtype), x, kernel)
     return lax.scan(add_row, zeros, (window.dilation[0] * jnp.arange(len(kernel)), kernel))[0]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def convolve(window: Window, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Convolves each channel of `x` with its own column of `kernel`, which is `(*window, channels)`."""
+    """Convolves each channel of `x` with its own column of `kernel`, `(*window, channels)`."""
     return _gathering(window, x, kernel)
 
 

@@ -78,5 +78,5 @@ def _complete_pivots(a: jax.Array) -> tuple[jax.Array, jax.Array]:
         unused = unused.at[row].set(False).at[:, column].set(False)
         return (a - jnp.outer(a[:, column] / pivot, a[row]), unused), jnp.stack([row, column])
 
-    order = lax.scan(eliminate, (a, jnp.ones((n, n), bool)), length=n)[1]
+    order = lax.scan(eliminate, (a, jnp.ones_like(a, bool)), length=n)[1]
     return order[:, 0], order[:, 1]

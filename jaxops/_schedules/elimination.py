@@ -78,7 +78,7 @@ def _substitute_transposed(packed: jax.Array, permutation: jax.Array, b: jax.Arr
 
 
 def solve(a: jax.Array, b: jax.Array) -> jax.Array:
-    """The `x` of `a @ x = b`. Its derivatives reuse the factors, by JAX's rule for linear solves."""
+    """The `x` of `a @ x = b`. JAX's rule for linear solves lets its derivatives reuse factors."""
     if _fits_lanes(a, _LARGEST_UNROLLED, b.shape[-1]):
         return _on_cpu(_solve_in_lanes, _solve, a, b)
     return _solve(a, b)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._schedules.recurrence import Recurrence, scan
+from jaxops._schedules.recurrence import Recurrence, as_rows, scan
 
 _CACHE_BYTES = 2**20
 _FEWEST_ROWS = 256  # for the large products to run at full speed
@@ -40,10 +40,9 @@ def run_layer(
 
     def run(state: Any, rows: Any) -> tuple[Any, Any]:
         x, marks = rows
-        inputs = x.reshape(len(x) * x.shape[1], x.shape[2])
         if bias is not None:
-            inputs = jnp.pad(inputs, [(0, 0), (0, 1)], constant_values=1)
-        projected = product(inputs, projection).reshape(*x.shape[:2], projection.shape[1])
+            x = jnp.pad(x, [(0, 0), (0, 0), (0, 1)], constant_values=1)
+        projected = product(as_rows(x), projection).reshape(*x.shape[:2], projection.shape[1])
         offsets, rows = ({0: projected}, (None, marks)) if additive else ({}, (projected, marks))
         recurrence = Recurrence(step, (product,) * len(recurrent), len(x), reverse)
         return scan(recurrence, offsets, recurrent, extras, state, rows)

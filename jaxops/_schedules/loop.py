@@ -164,8 +164,17 @@ class _Tangent(LinearMap):
             lambda p: p, (axes,), wanted, axis_size=size
         )(point)
 
+        positions = jnp.arange(size)
+        longest = positions == jnp.where(steps == steps.max(initial=0), positions, size).min(
+            initial=size
+        )
+
         def borrow(axis: int | None, rows: jax.Array) -> jax.Array:
-            return rows if axis is None else _by_row(steps > 0, rows, rows[jnp.argmax(steps)][None])
+            if axis is None or jnp.issubdtype(rows.dtype, jax.dtypes.prng_key):
+                return rows
+            # A sum, where indexing would gather a sharded batch.
+            row = _by_row(longest, rows, jnp.zeros_like(rows)).sum(0, keepdims=True)
+            return _by_row(steps > 0, rows, row.astype(rows.dtype))
 
         weights, fixed, first = jax.tree.map(
             borrow, wanted[1:4], (weights, fixed, state), is_leaf=lambda axis: axis is None

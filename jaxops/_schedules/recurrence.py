@@ -49,7 +49,7 @@ def scan(
     carry: Any,
     rows: Any,
 ) -> Any:
-    """The last carry and the stacked outputs. `offsets` has a row to add to a product at each step."""
+    """The last carry and the stacked outputs. Each step adds a row of `offsets` to a product."""
     return _scan(recurrence, False, {}, offsets, weights, captured, carry, rows)[0]
 
 
@@ -144,12 +144,22 @@ def _change_of_product(
     """The tangent of the product at every step, as its weight moves in `direction`."""
     x, *others = jax.tree.leaves(operands)
     first = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), operands)
-    if not others and _multiplies_rows(jax.make_jaxpr(product)(first, weight)):
-        # As one matrix, the steps spare XLA a transposed copy of their cotangents.
-        rows = jax.tree.map(lambda _: x.reshape(-1, x.shape[-1]), operands)
+    plain = not others and _multiplies_rows(jax.make_jaxpr(product)(first, weight))
+    if plain and as_rows(x).ndim == 2:
+        rows = jax.tree.map(lambda _: as_rows(x), operands)
         change = jax.jvp(partial(product, rows), (weight,), (direction,))[1]
         return change.reshape(*x.shape[:-1], change.shape[-1])
     return jax.jvp(partial(jax.vmap(product, (0, None)), operands), (weight,), (direction,))[1]
+
+
+def as_rows(steps: jax.Array) -> jax.Array:
+    """`(time, batch, width)` as one matrix, whose gradient products need no transposed copy.
+
+    With several devices it is left as it is, because merging a sharded batch would gather it.
+    """
+    if jax.device_count() > 1:
+        return steps
+    return steps.reshape(len(steps) * steps.shape[1], steps.shape[2])
 
 
 def _multiplies_rows(program: Any) -> bool:

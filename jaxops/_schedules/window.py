@@ -51,7 +51,7 @@ class Window(NamedTuple):
             yield tap, self._slice(padded, starts, stops)
 
     def clipped_taps(self, x: jax.Array) -> Iterator[tuple[tuple[int, ...], jax.Array, tuple]]:
-        """`taps` of the unpadded `x`, with how many outputs each misses at both ends of each axis."""
+        """`taps` of `x` unpadded, with how many outputs each misses at each end of each axis."""
         axes, sizes = [], self.spatial(x.shape)
         for n, outputs, size, stride, dilation, pads in zip(
             sizes, self.output_size(sizes), *self[:4]

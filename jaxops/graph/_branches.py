@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._sharding import varying_like
 from jaxops._tracing import Traced, trace
 from jaxops.graph._errors import DynamicShapeError
 from jaxops.graph._ir import Graph, Node, TensorSpec
@@ -34,7 +35,8 @@ def run_branch(evaluator: "Evaluator", node: Node, scope: Scope) -> list[Any]:
 
     def run(branch: Traced) -> list[Any]:
         results = zip(branch.call(branch.captured), likes)
-        return [value if like is None else _stacked(value, like) for value, like in results]
+        results = [value if like is None else _stacked(value, like) for value, like in results]
+        return varying_like(results, [other.captured for other in branches], selector)
 
     runs = [partial(run, branch) for branch in branches]
     stacking = any(like is not None for like in likes)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._tracing import outside_the_trace
 from jaxops.graph._ir import Graph, Node, Ref, Role
 from jaxops.graph._lists import all_static
 from jaxops.graph._order import ancestors, reachable
@@ -106,7 +107,7 @@ class Clock:
             return jnp.all(jnp.asarray(going)), following, {ref: scope[ref] for ref in watched}
 
         longest = max(at_least, _LONGEST_SCAN if counting else 0)
-        with jax.ensure_compile_time_eval():
+        with outside_the_trace():
             steps, values = _tabulate(tick, self.start, at_least, longest)
         return Timetable(steps if steps <= longest else None, exact, values)
 

@@ -11,6 +11,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._tracing import outside_the_trace
 from jaxops.graph._branches import run_branch
 from jaxops.graph._errors import DynamicShapeError, ModelError
 from jaxops.graph._ir import Graph, Node, Op, Ref, Role, contains
@@ -108,11 +109,11 @@ class Evaluator:
         if node.role is Role.LOOP:
             if not static:
                 return run_loop(self, node, scope)
-            with jax.ensure_compile_time_eval():
+            with outside_the_trace():
                 return [self._settle(value, static) for value in run_loop(self, node, scope)]
         results = self._apply(node, scope)
         if static and any(_is_small_tracer(leaf) for leaf in jax.tree.leaves(results)):
-            with jax.ensure_compile_time_eval():
+            with outside_the_trace():
                 results = self._apply(node, scope)
         return [self._settle(value, static) for value in results]
 

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxops import control
 from jaxops._schedules.recurrence import Multiply, Recurrence, scan
+from jaxops._sharding import varying_like
 from jaxops.graph._clock import Clock, Timetable
 from jaxops.graph._errors import DynamicShapeError
 from jaxops.graph._ir import Graph, Node, Op, Ref, Role, contains
@@ -54,6 +55,10 @@ def _truth(predicate: Tensor) -> Tensor:
     if predicate.size != 1:
         raise ValueError(f"the condition must be one value, but has shape {predicate.shape}")
     return predicate.reshape(()).astype(bool)
+
+
+def _as_jax(state: State) -> State:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), state)
 
 
 def _select(chosen: Tensor, if_true: Any, if_false: Any) -> Any:
@@ -216,7 +221,7 @@ class _CompiledLoop:
             after = jax.eval_shape(lambda s: self._step(s, 0, first, stacked)[0], probe)
             likes |= {k: after[k].element_type() for k in unwritten}
         state |= {k: self._lists[k].as_carry(sizes[k], likes[k]) for k in buffered}
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), state)
+        return varying_like(_as_jax(state), self._scope)
 
     def _scope_at(self, state: State) -> Scope:
         return self._scope | {Ref(self._body.parameters[k]): value for k, value in state.items()}
@@ -250,7 +255,7 @@ class _CompiledLoop:
                     "in a loop whose condition is being traced"
                 )
             following[k] = new
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), following)
+        return varying_like(_as_jax(following), state)
 
     def _while(self, state: State, steps: int | None) -> State:
         def advance(carry: tuple[State, Tensor]) -> tuple[State, Tensor]:
@@ -292,7 +297,7 @@ class _CompiledLoop:
             {},
             [self._scope[node.operands[1]] for node in products],
             (arrays, self._evaluator.key, first),
-            (start, jnp.int32(0), None if exact else jnp.bool_(True)),
+            (start, jnp.int32(0), None if exact else varying_like(True, start)),
             rows,
         )
         return state, outputs, live

@@ -12,6 +12,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._sharding import on_any_mesh
 from jaxops.graph._compile import Overrides, Program, check_ops, compile_program
 from jaxops.graph._errors import DynamicShapeError, ModelError
 from jaxops.graph._evaluate import Evaluator
@@ -197,6 +198,7 @@ class Model:
         }
         return self._run(params, state, feeds | fixed, key)[0]
 
+    @on_any_mesh
     def _run(
         self, params: Arrays, state: Arrays, feeds: dict[Ref, Any], key: jax.Array | None
     ) -> tuple[Arrays, Arrays]:

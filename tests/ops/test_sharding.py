@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxops
 from tests.numerics import assert_close, normal
@@ -34,6 +34,26 @@ def check_sharded(function, x, *weights):
     assert_close(compiled(split, *shared), both(x, *weights))
 
 
+def check_typed(function, x, *weights):
+    """On an explicit mesh and inside `shard_map`, where an array's type holds its sharding."""
+
+    def loss(*arguments):
+        return sum((leaf**2).sum() for leaf in jax.tree.leaves(function(*arguments))).astype(float)
+
+    def summed(x, weights):
+        return jax.lax.psum(loss(x, *weights), "batch")
+
+    expected = jax.grad(loss, (0, 1))(x, *weights)
+    with jax.set_mesh(jax.make_mesh((4,), ("batch",), (AxisType.Explicit,))):
+        x = jax.device_put(x, PartitionSpec("batch"))
+        explicit = jax.jit(jax.grad(loss, (0, 1))).lower(x, *weights).compile()
+        assert "all-gather" not in explicit.as_text()
+        assert_close(explicit(x, *weights), expected)
+        mapped = jax.shard_map(summed, out_specs=PartitionSpec())
+        by_x, by_weights = jax.jit(jax.grad(mapped, (0, 1)))(x, weights)
+        assert_close((by_x, by_weights[0]), expected)
+
+
 if INSIDE:
 
     @pytest.mark.parametrize(("name", "batch"), [*((name, 8) for name in OPS), *MANY.items()])
@@ -41,9 +61,17 @@ if INSIDE:
         function, arguments = example(name, batch)
         check_sharded(function, *arguments)
 
-    def test_loaded_model():
+    @pytest.mark.parametrize(
+        "name", ["lstm", "separable_conv2d", "conv_transpose1d", "solve", "inv"]
+    )
+    def test_op_with_typed_sharding(name):
+        function, arguments = example(name, MANY.get(name, 8))
+        check_typed(function, *arguments)
+
+    @pytest.mark.parametrize("check", [check_sharded, check_typed])
+    def test_loaded_model(check):
         model = jaxops.load(DIGITS)
-        check_sharded(lambda x, params: model.apply(params, x), normal(0, 8, 8, 8), model.params)
+        check(lambda x, params: model.apply(params, x), normal(0, 8, 8, 8), model.params)
 
 else:
 
