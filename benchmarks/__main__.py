@@ -39,6 +39,11 @@ def rows_of(family):
     return ops.FAMILIES[family]()
 
 
+def save(results):
+    (ROOT / "out").mkdir(exist_ok=True)
+    (ROOT / "out" / "benchmark.json").write_text(json.dumps(results, indent=1))
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {PARTS}; all by default")
@@ -54,14 +59,16 @@ def main():
         lines = [measure(row, mode) for row in rows_of(family) for mode in row.modes]
         results["families"][family] = lines
         print(report.family_table(family, lines, results["rates"]), end="\n\n", flush=True)
+        save(results)
     if "costs" in parts:
         from benchmarks.costs import all_costs
 
-        results["costs"] = list(all_costs())
+        for cost in all_costs():
+            print(*cost, sep=": ", flush=True)
+            results["costs"].append(cost)
     texts = report.sections(results)
-    print(texts["costs"], texts["summary"], texts["machine"], sep="\n\n")
-    (ROOT / "out").mkdir(exist_ok=True)
-    (ROOT / "out" / "benchmark.json").write_text(json.dumps(results, indent=1))
+    print(texts["summary"], texts["machine"], sep="\n\n")
+    save(results)
     if parts == PARTS and jax.default_backend() == "cpu":
         report.fill(ROOT / "README.md", texts)
         report.fill(ROOT / "docs" / "performance.md", texts)

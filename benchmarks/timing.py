@@ -106,7 +106,7 @@ def check_agreement(contenders):
                 raise AssertionError(f"{name} disagrees with {OURS}: {error=}, {expected.shape=}")
 
 
-def race(runs, turns=5, turn_seconds=0.12):
+def race(runs, turns=4, turn_seconds=0.1):
     """The best time of each function, in seconds."""
     best = dict.fromkeys(runs, np.inf)
     for turn in range(turns):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -48,15 +48,15 @@ def on_any_mesh(function: Callable[_Arguments, _Result]) -> Callable[_Arguments,
         arrays, others = parts.split((args, kwargs))
 
         def run(arrays: list[jax.Array]) -> Any:
-            args, kwargs = parts.join(arrays, others)
-            return function(*args, **kwargs)
+            positional, named = parts.join(arrays, others)
+            return cast(Any, function)(*positional, **named)
 
         with jax.sharding.use_abstract_mesh(sharded[0].sharding.mesh):
             shapes = jax.eval_shape(
                 jax.sharding.auto_axes(run, out_sharding=PartitionSpec()), arrays
             )
             specs = jax.tree.map(functools.partial(_like, sharded[0]), shapes)
-            return jax.sharding.auto_axes(run, out_sharding=specs)(arrays)
+            return cast(_Result, jax.sharding.auto_axes(run, out_sharding=specs)(arrays))
 
     return placed
 

@@ -174,7 +174,7 @@ def _write_arrays(target: Path, arrays: Mapping[str, np.ndarray]) -> None:
         raise ValueError(f"An .npy file holds one array, but the outputs are {list(arrays)}.")
     with staged(target) as path, path.open("wb") as file:
         if sole:
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
             return
         # np.savez would take an output named "file" for its own argument.
         with zipfile.ZipFile(file, "w") as archive:

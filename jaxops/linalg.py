@@ -158,8 +158,8 @@ def lu(a: ArrayLike) -> LU:
         >>> bool(jnp.allclose(factors.lower @ factors.upper, a[factors.permutation], atol=1e-6))
         True
     """
-    a, dtype = widen(_square(Check("lu"), "a", a))
-    packed, permutation = _elimination.factor(a)
+    matrices, dtype = widen(_square(Check("lu"), "a", a))
+    packed, permutation = _elimination.factor(matrices)
     return LU(packed.astype(dtype), permutation)
 
 
@@ -245,8 +245,8 @@ def det(a: ArrayLike) -> jax.Array:
         >>> jax.grad(det)(jnp.array([[0.0, 1.0], [0.0, 3.0]])).tolist()
         [[3.0, 0.0], [-1.0, 0.0]]
     """
-    a, dtype = widen(_square(Check("det"), "a", a))
-    return _determinant.determinant(a).astype(dtype)
+    matrices, dtype = widen(_square(Check("det"), "a", a))
+    return _determinant.determinant(matrices).astype(dtype)
 
 
 class SignAndLog(NamedTuple):

@@ -108,8 +108,8 @@ def gru(
     cell, state = _layer(
         check, steps.row, weights, state, reset_after, gate_activation, candidate_activation
     )
-    gates, state = steps.run(cell, state, reverse, checkpoint, precision)
-    return gates.hidden, state
+    gates, last = steps.run(cell, state, reverse, checkpoint, precision)
+    return gates.hidden, last
 
 
 @partial(jax.jit, static_argnames=(*_CELL_OPTIONS, "precision"))

@@ -200,7 +200,7 @@ def _block_layer(
     inputs, units = row.shape[-1], c.shape[-1]
     state = LSTMState(c, read_state(check, "h", h, row, units))
     kernel = check.shaped("kernel", kernel, "inputs + units, 4 * units", inputs + units, 4 * units)
-    bias = check.optional("bias", bias, "4 * units,", 4 * units)
+    offset = check.optional("bias", bias, "4 * units,", 4 * units)
     peephole = check.optional("peephole", peephole, "3, units", 3, units)
 
     def step(multiply: Multiply, extras: Any, state: LSTMState, projected: jax.Array) -> Any:
@@ -209,7 +209,7 @@ def _block_layer(
         return LSTMState(gates.cell, gates.hidden), gates
 
     extras = peephole, jnp.asarray(forget_bias, kernel.dtype)
-    return Cell(step, kernel[:inputs], bias, (kernel[inputs:],), extras, additive=True), state
+    return Cell(step, kernel[:inputs], offset, (kernel[inputs:],), extras, additive=True), state
 
 
 @partial(jax.jit, static_argnames=("cell_clip", "precision"))

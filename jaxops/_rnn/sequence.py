@@ -67,10 +67,12 @@ class Steps(NamedTuple):
     ) -> tuple[Any, Any]:
         """Every step's output in the caller's layout, and the last state."""
         (x, state, weights), dtype = widen((self.x, state, cell[1:5]))
+        projection, bias, recurrent, extras = weights
+        wide = x.dtype
 
         def step(multiply: Multiply, extras: Any, state: Any, row: Any) -> Any:
             projected, (real, reset) = row
-            projected = 0 if projected is None else projected
+            projected = jnp.zeros((), wide) if projected is None else projected
             given = state if reset is None else _where(~reset, state)
             following, output = cell.step(multiply, extras, given, projected)
             if real is None:
@@ -82,7 +84,10 @@ class Steps(NamedTuple):
         state, outputs = run_layer(
             step,
             x,
-            *weights,
+            projection,
+            bias,
+            recurrent,
+            extras,
             state,
             marks,
             additive=cell.additive,
@@ -120,7 +125,7 @@ def read_steps(
         lengths = check.shape("lengths", lengths, "batch,", x.shape[1]).astype(jnp.int32)
         real = jnp.arange(len(x), dtype=jnp.int32)[:, None] < lengths[None]
         x = _where(real, x)  # so that NaN in the padding reaches no gradient
-    return Steps(x, real, resets, time_major)
+    return Steps(jnp.asarray(x), real, resets, time_major)
 
 
 def check_activations(check: Check, **activations: Activation) -> None:

@@ -125,8 +125,8 @@ def sru(
     check = Check("sru")
     steps = read_steps(check, x, lengths, resets, time_major)
     cell, state = _sru_layer(check, steps.row, weights, state)
-    outputs, state = steps.run(cell, state, reverse, checkpoint, precision)
-    return _highway(steps.to_caller(steps.x), *outputs), state
+    outputs, last = steps.run(cell, state, reverse, checkpoint, precision)
+    return _highway(steps.to_caller(steps.x), *outputs), last
 
 
 @partial(jax.jit, static_argnames="precision")
@@ -141,5 +141,5 @@ def sru_cell(
     check = Check("sru_cell")
     x = read_step(check, x)
     cell, state = _sru_layer(check, x, weights, state)
-    state, outputs = cell.run_once(x, state, precision)
-    return SRUOutputs(_highway(x, *outputs), state)
+    following, outputs = cell.run_once(x, state, precision)
+    return SRUOutputs(_highway(x, *outputs), following)

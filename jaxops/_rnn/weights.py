@@ -162,7 +162,8 @@ class GRUWeights(NamedTuple):
         check = Check("GRUWeights.from_keras")
         biases = [] if bias is None else jnp.atleast_2d(_blocks(check, "bias", bias, (1, 0, 2)))
         kernel = _blocks(check, "kernel", kernel, (1, 0, 2))
-        return cls(kernel, _blocks(check, "recurrent_kernel", recurrent_kernel, (1, 0, 2)), *biases)
+        recurrent = _blocks(check, "recurrent_kernel", recurrent_kernel, (1, 0, 2))
+        return cls._make([kernel, recurrent, *biases, None, None][:4])
 
     @classmethod
     def from_flax(cls, params: Mapping[str, Any]) -> Self:

@@ -33,9 +33,13 @@ def _pivots(a: jax.Array) -> jax.Array:
     return jnp.diagonal(elimination.factor(a)[0], axis1=-2, axis2=-1)
 
 
+def _from_factors(packed: jax.Array, permutation: jax.Array) -> jax.Array:
+    diagonal = jnp.diagonal(packed, axis1=-2, axis2=-1)
+    return diagonal.prod(-1) * _parity(permutation).astype(packed.dtype)
+
+
 def _by_pivots(a: jax.Array) -> jax.Array:
-    packed, permutation = elimination.factor(a)
-    return jnp.diagonal(packed, axis1=-2, axis2=-1).prod(-1) * _parity(permutation).astype(a.dtype)
+    return _from_factors(*elimination.factor(a))
 
 
 _determinant = jax.custom_jvp(_by_pivots)
@@ -49,9 +53,7 @@ def _determinant_jvp(
     pivots = jnp.abs(_pivots(lax.stop_gradient(a)))
     regular = jnp.all(pivots.min(-1) > math.sqrt(jnp.finfo(a.dtype).eps) * pivots.max(-1))
     by_blocks = jnp.vectorize(_by_blocks, signature="(n,n)->()")
-    return _determinant(a), jax.jvp(
-        lambda a: lax.cond(regular, _by_pivots, by_blocks, a), primals, tangents
-    )[1]
+    return jax.jvp(lambda a: lax.cond(regular, _by_pivots, by_blocks, a), primals, tangents)
 
 
 def _by_blocks(a: jax.Array) -> jax.Array:
@@ -60,9 +62,12 @@ def _by_blocks(a: jax.Array) -> jax.Array:
     # If even the leading block is singular, the first two derivatives are zero.
     deficient = jnp.any(_pivots(lax.stop_gradient(a[:-2, :-2])) == 0)
     leading = jnp.where(deficient, jnp.eye(len(a) - 2, dtype=a.dtype), a[:-2, :-2])
-    reached = jnp.matmul(a[-2:, :-2], elimination.solve(leading, a[:-2, -2:]), precision="highest")
+    factors = elimination.factor(leading)
+    reached = jnp.matmul(
+        a[-2:, :-2], elimination.substitute(*factors, a[:-2, -2:]), precision="highest"
+    )
     sign = jnp.where(deficient, 0, _parity(rows) * _parity(columns)).astype(a.dtype)
-    return sign * _by_pivots(leading) * _polynomial(a[-2:, -2:] - reached)
+    return sign * _from_factors(*factors) * _polynomial(a[-2:, -2:] - reached)
 
 
 def _complete_pivots(a: jax.Array) -> tuple[jax.Array, jax.Array]:

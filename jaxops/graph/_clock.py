@@ -97,7 +97,9 @@ class Clock:
         watched = [*self.start, *indices]
 
         def tick(counters: Scope) -> tuple[Tensor, Scope, Scope]:
-            scope = self.evaluate(counters, [*terms, *watched, *map(self._updates.get, counters)])
+            scope = self.evaluate(
+                counters, [*terms, *watched, *(self._updates[r] for r in counters)]
+            )
             going = [jnp.all(scope[ref]) for ref in terms]
             going += [jnp.all((scope[ref] >= 0) & (scope[ref] < n)) for ref, n in ends.items()]
             following = {

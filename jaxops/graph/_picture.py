@@ -39,7 +39,7 @@ def _draw(
     numbers: Iterator[int],
     edges: list[str],
 ) -> Iterator[str]:
-    """Yields the boxes and adds to `edges`. Nodes go by number, as a name may hold anything."""
+    """Yields the boxes and adds to `edges`. Nodes go by number: a name may hold anything."""
     ids = outer.new_child({name: f"n{next(numbers)}" for name in sorted(graph.names)})
     for name in graph.parameters:
         yield f"{ids[name]} [{_label(name)}, shape=ellipse];"

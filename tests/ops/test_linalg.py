@@ -72,20 +72,18 @@ def test_solve_and_its_gradient(batch, n):
     )
 
 
-@pytest.mark.parametrize(("batch", "n"), SIZES[1::2])
-def test_what_is_built_on_lu(batch, n):
-    def ours(a, b):
-        return linalg.lu_solve(linalg.lu(a), b), linalg.inv(a), linalg.det(a / 3), linalg.slogdet(a)
+BUILT_ON_LU = {
+    "lu_solve": (lambda a, b: linalg.lu_solve(linalg.lu(a), b), jnp.linalg.solve),
+    "inv": (lambda a, _: linalg.inv(a), lambda a, _: jnp.linalg.inv(a)),
+    "det": (lambda a, _: linalg.det(a / 3), lambda a, _: jnp.linalg.det(a / 3)),
+    "slogdet": (lambda a, _: linalg.slogdet(a), lambda a, _: jnp.linalg.slogdet(a)),
+}
 
-    def jaxs(a, b):
-        return (
-            jnp.linalg.solve(a, b),
-            jnp.linalg.inv(a),
-            jnp.linalg.det(a / 3),
-            jnp.linalg.slogdet(a),
-        )
 
-    assert_same_function(ours, jaxs, well_conditioned(batch, n), normal(1, *batch, n, 2))
+@pytest.mark.parametrize("name", BUILT_ON_LU)
+@pytest.mark.parametrize(("batch", "n"), [((3,), 2), ((2, 150), 4), ((), 17)])
+def test_what_is_built_on_lu(name, batch, n):
+    assert_same_function(*BUILT_ON_LU[name], well_conditioned(batch, n), normal(1, *batch, n, 2))
 
 
 @pytest.mark.parametrize("copies", [(), (300,)])
