@@ -59,6 +59,7 @@ def main():
         lines = [measure(row, mode) for row in rows_of(family) for mode in row.modes]
         results["families"][family] = lines
         print(report.family_table(family, lines, results["rates"]), end="\n\n", flush=True)
+        results["rates"] = {k: max(v, results["rates"][k]) for k, v in machine_rates().items()}
         save(results)
     if "costs" in parts:
         from benchmarks.costs import all_costs

@@ -163,7 +163,9 @@ def solve(batch, n):
         "jnp.linalg": in_jax(jnp.linalg.solve, a, b),
         "PyTorch": in_torch(torch.linalg.solve, tensor(a), tensor(b)),
     }
-    return Row(str((batch, n)), batch * 2 * n**3 / 3, a.nbytes + 2 * b.nbytes, contenders)
+    return Row(
+        str((batch, n)), batch * 2 * n**3 / 3, a.nbytes + 2 * b.nbytes, contenders, gradient_work=1
+    )
 
 
 def loop(steps, bound, batch, width):

@@ -35,6 +35,7 @@ class Row:
     bytes: float
     contenders: dict[str, Callable] = field(default_factory=dict)
     modes: tuple[str, ...] = MODES
+    gradient_work: int = 3  # a gradient usually repeats each product for both of its operands
 
 
 def squares(result):
@@ -136,8 +137,7 @@ def measure(row, mode):
         "jax_peers": [name for name, c in contenders.items() if c.is_jax and name != OURS],
         "compile_seconds": contenders[OURS].compile_seconds,
         "temporary_bytes": contenders[OURS].temporary_bytes,
-        # A gradient repeats each product for both operands, and writes an array for each it reads.
-        "flops": row.flops * (3 if mode == "gradient" else 1),
+        "flops": row.flops * (row.gradient_work if mode == "gradient" else 1),
         "bytes": row.bytes * (2 if mode == "gradient" else 1),
     }
 

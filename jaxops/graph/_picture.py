@@ -39,7 +39,7 @@ def _draw(
     numbers: Iterator[int],
     edges: list[str],
 ) -> Iterator[str]:
-    """Yields the boxes and adds to `edges`. Nodes go by number: a name may hold anything."""
+    """Yields the boxes and adds to `edges`. Nodes go by number: a name may be any text."""
     ids = outer.new_child({name: f"n{next(numbers)}" for name in sorted(graph.names)})
     for name in graph.parameters:
         yield f"{ids[name]} [{_label(name)}, shape=ellipse];"
@@ -51,7 +51,8 @@ def _draw(
         if not node.graphs:
             yield box
             continue
-        yield f'subgraph cluster_{next(numbers)} {{ {_label(node.name)}; color="{fill}"; penwidth=3;'
+        yield f"subgraph cluster_{next(numbers)} {{ {_label(node.name)};"
+        yield f'color="{fill}"; penwidth=3;'
         yield box
         for title, subgraph in zip(_titles(node), node.graphs):
             yield f"subgraph cluster_{next(numbers)} {{ {_label(title)}; color=grey; penwidth=1;"
