@@ -12,13 +12,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops.graph._ir import Node
 from jaxops.graph._values import Tensor
 
 _PER_PIXEL = {
     *("Add", "Sub", "Mul", "Div", "Sum", "Clip", "BatchNormalization"),
-    *("Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Erf", "HardSigmoid", "HardSwish", "Sigmoid", "Tanh"),
+    *(
+        "Relu",
+        "LeakyRelu",
+        "PRelu",
+        "Elu",
+        "Gelu",
+        "Erf",
+        "HardSigmoid",
+        "HardSwish",
+        "Sigmoid",
+        "Tanh",
+    ),
 }
 
 
@@ -29,7 +41,9 @@ def keep_channels_last(nodes: Iterable[Node], overridden: Collection[str]) -> li
         follows = any(ref.node in images for ref in node.operands)
         if follows and node.op and node.op_type in _PER_PIXEL and node.op_type not in overridden:
             broadcasts = node.op_type != "BatchNormalization"
-            node = replace(node, op=replace(node.op, function=_on_pixels(node.op.function, broadcasts)))
+            node = replace(
+                node, op=replace(node.op, function=_on_pixels(node.op.function, broadcasts))
+            )
             images.add(node.name)
         elif node.op_type == "Conv":
             images.add(node.name)
@@ -42,7 +56,7 @@ def _on_pixels(function: Callable[..., Any], broadcasts: bool) -> Callable[..., 
     @functools.wraps(function)
     def run(*inputs: Tensor, **attrs: Any) -> Any:
         arrays = [x for x in inputs if x is not None] if broadcasts else inputs[:1]
-        shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
+        shape = np.broadcast_shapes(*(x.shape for x in arrays))
         if len(shape) < 3 or math.prod(shape) < 2 or jax.default_backend() != "cpu":
             return function(*inputs, **attrs)
         moved = [x if x is None else _pixels(x, shape) for x in (inputs if broadcasts else arrays)]
