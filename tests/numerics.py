@@ -22,7 +22,9 @@ def assert_close(actual, expected, tolerance=1e-4):
 def score(result):
     """A scalar that weighs every floating element differently, so no gradient cancels."""
     leaves = [x for x in jax.tree.leaves(result) if jnp.issubdtype(x.dtype, jnp.floating)]
-    return sum(jnp.sum(jnp.sin(x.ravel() + jnp.arange(x.size, dtype=x.dtype))) for x in leaves)
+    return sum(
+        jnp.sum(jnp.sin(x.ravel() + (jnp.arange(x.size) % 7).astype(x.dtype))) for x in leaves
+    )
 
 
 def with_gradient(function, *arguments):
