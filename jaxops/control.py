@@ -41,7 +41,7 @@ def while_loop(
         checkpoints: How many states reverse mode stores. Up to `(checkpoints / 2) ** 2` steps it
             recomputes each step twice; beyond that, the number of times grows very slowly.
 
-    Example:
+    Examples:
         >>> def double_up(x):
         ...     return while_loop(lambda x: x < 100, lambda x: 2 * x, x)
         >>> [float(result) for result in jax.value_and_grad(double_up)(1.0)]
@@ -100,7 +100,7 @@ def scan_while(
         init: The first state.
         max_steps: The most steps to take, and the length of the outputs.
 
-    Example:
+    Examples:
         >>> result = scan_while(lambda n: n < 20, lambda n: (3 * n, n), 1, max_steps=5)
         >>> result.outputs.tolist(), int(result.steps)
         ([1, 3, 9, 0, 0], 3)

@@ -4,7 +4,7 @@ Normal draws are not truncated. The fans come from the shape as in `jax.nn.initi
 two axes are inputs and outputs, and any others are a window. ND4J takes them from the caller, and
 so does each scheme here if given `fan_in=` and `fan_out=`.
 
-Example:
+Examples:
     >>> weights = xavier_uniform(jax.random.key(0), (30, 20))
     >>> bool(abs(weights).max() <= (6 / 50) ** 0.5)
     True

@@ -50,7 +50,7 @@ def linear(
         bias: `(n_out,)`.
         precision: `"highest"` keeps full float32 on GPUs that default to TF32.
 
-    Example:
+    Examples:
         >>> linear(jnp.array([[1.0, 2.0, 3.0]]), jnp.ones((3, 2)), jnp.array([0.0, 1.0])).tolist()
         [[6.0, 7.0]]
     """
@@ -150,7 +150,7 @@ def lu(a: ArrayLike) -> LU:
 
     The pivot is the first entry of largest magnitude. A singular matrix gives finite factors.
 
-    Example:
+    Examples:
         >>> a = jnp.array([[5.0, 3.0, 2.0], [1.0, 2.0, 0.0], [3.0, 0.0, 4.0]])
         >>> factors = lu(a)
         >>> factors.permutation.tolist()
@@ -192,7 +192,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> jax.Array:
         b: Vectors `(*batch, n)` if it has one axis, or fits that with one axis fewer than `a`.
             Otherwise columns `(*batch, n, k)`. The batch axes broadcast.
 
-    Example:
+    Examples:
         >>> solve(jnp.array([[0.0, 2.0], [4.0, 0.0]]), jnp.array([2.0, 2.0])).tolist()
         [0.5, 1.0]
     """
@@ -227,7 +227,7 @@ def triangular_solve(
 def inv(a: ArrayLike) -> jax.Array:
     """The inverse. A singular matrix gives inf or NaN.
 
-    Example:
+    Examples:
         >>> inv(2 * jnp.eye(2, dtype=jnp.bfloat16))
         Array([[0.5, 0],
                [0, 0.5]], dtype=bfloat16)
@@ -241,7 +241,7 @@ def inv(a: ArrayLike) -> jax.Array:
 def det(a: ArrayLike) -> jax.Array:
     """The determinant. Its first and second derivatives are right at singular matrices too.
 
-    Example:
+    Examples:
         >>> jax.grad(det)(jnp.array([[0.0, 1.0], [0.0, 3.0]])).tolist()
         [[3.0, 0.0], [-1.0, 0.0]]
     """

@@ -37,7 +37,7 @@ def conv(
             channels first. It does not change the layout of the kernel.
         precision: `"highest"` keeps full float32 on GPUs that default to TF32.
 
-    Example:
+    Examples:
         >>> conv(jnp.ones((1, 4, 1)), jnp.ones((3, 1, 1)), padding="CAUSAL").ravel().tolist()
         [1.0, 2.0, 3.0, 3.0]
     """
@@ -71,7 +71,7 @@ def depthwise_conv(
             `c * multiplier + m`.
         bias: `(channels * multiplier,)`.
 
-    Example:
+    Examples:
         >>> depthwise_conv(jnp.ones((1, 8, 8, 3)), jnp.ones((3, 3, 3, 2)), strides=2).shape
         (1, 4, 4, 6)
     """
@@ -103,7 +103,7 @@ def separable_conv(
             Without it this is `depthwise_conv`.
         bias: One value for each output channel.
 
-    Example:
+    Examples:
         >>> x, depthwise = jnp.ones((1, 8, 8, 3)), jnp.ones((3, 3, 3, 1))
         >>> separable_conv(x, depthwise, jnp.ones((1, 1, 3, 16)))[0, 4, 4, 0].item()
         27.0
@@ -150,7 +150,7 @@ def conv_transpose(
         output_size: The result's spatial size, since a strided `conv` takes several sizes to that
             of `x`. By default `size * strides` for `"SAME"` and `"CAUSAL"`, and else the smallest.
 
-    Example:
+    Examples:
         >>> conv_transpose(jnp.ones((1, 4, 4, 8)), jnp.ones((3, 3, 2, 8)), strides=2).shape
         (1, 8, 8, 2)
     """

@@ -31,7 +31,7 @@ def max_pool(
         window: One size for all spatial axes, or one for each.
         strides: The window's size by default. The other options are those of `conv`.
 
-    Example:
+    Examples:
         >>> max_pool(jnp.arange(6.0).reshape(1, 6, 1), 2).ravel().tolist()
         [1.0, 3.0, 5.0]
     """
@@ -54,7 +54,7 @@ def avg_pool(
     Args:
         count_padding: Whether padding counts as zeros, as in PyTorch. TensorFlow leaves it out.
 
-    Example:
+    Examples:
         >>> avg_pool(jnp.arange(3.0).reshape(1, 3, 1), 2, padding="SAME").ravel().tolist()
         [0.5, 2.0]
     """

@@ -98,7 +98,7 @@ def gru(
     Returns:
         Every step's hidden state, laid out like `x`, and the last one.
 
-    Example:
+    Examples:
         >>> weights = GRUWeights.create(jax.random.key(0), inputs=3, units=8)
         >>> [result.shape for result in gru(jnp.ones((2, 5, 3)), weights)]
         [(2, 5, 8), (2, 8)]

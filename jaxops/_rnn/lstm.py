@@ -145,7 +145,7 @@ def lstm(
     Returns:
         Every step's hidden state, laid out like `x`, and the last state.
 
-    Example:
+    Examples:
         >>> weights = LSTMWeights.create(jax.random.key(0), inputs=3, units=8)
         >>> outputs, state = lstm(jnp.ones((2, 5, 3)), weights, lengths=jnp.array([5, 2]))
         >>> outputs.shape, bool(jnp.all(outputs[1, 1] == state.hidden[1]))
@@ -173,7 +173,7 @@ def lstm_cell(
 ) -> LSTMState:
     """One step of `lstm`, for decoders, on `x` of shape `(batch, inputs)`.
 
-    Example:
+    Examples:
         >>> weights = LSTMWeights.create(jax.random.key(0), inputs=3, units=8)
         >>> lstm_cell(jnp.ones((2, 3)), weights).hidden.shape
         (2, 8)
@@ -238,7 +238,7 @@ def lstm_block_cell(
         cell_clip: If positive, the cell is limited to this magnitude. TensorFlow's default is 3.
         precision: `"highest"` keeps full float32 on GPUs that default to TF32.
 
-    Example:
+    Examples:
         >>> zeros = jnp.zeros((1, 2))
         >>> gates = lstm_block_cell(zeros, zeros + 1, zeros, jnp.zeros((4, 8)), jnp.zeros(8))
         >>> gates.forget_gate.tolist(), gates.cell.tolist()

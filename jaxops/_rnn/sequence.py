@@ -192,7 +192,7 @@ def bidirectional(
     Returns:
         The merged outputs, and the last state of each direction.
 
-    Example:
+    Examples:
         >>> from jaxops.rnn import GRUWeights, gru
         >>> forward, backward = (GRUWeights.create(jax.random.key(k), 3, 8) for k in range(2))
         >>> bidirectional(gru, jnp.ones((2, 5, 3)), forward, backward)[0].shape

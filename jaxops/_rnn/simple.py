@@ -117,7 +117,7 @@ def sru(
     Returns:
         Every step's output, laid out like `x`, and the last cell.
 
-    Example:
+    Examples:
         >>> weights = SRUWeights.create(jax.random.key(0), inputs=3)
         >>> [result.shape for result in sru(jnp.ones((2, 5, 3)), weights)]
         [(2, 5, 3), (2, 3)]

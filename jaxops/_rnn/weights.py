@@ -145,7 +145,8 @@ class GRUWeights(NamedTuple):
         cls, key: jax.Array, inputs: int, units: int, *, dtype: DTypeLike = jnp.float32
     ) -> Self:
         """Fresh weights: Glorot-uniform and orthogonal, with zero biases."""
-        return cls(*_draw(key, inputs, units, 3, dtype), jnp.zeros(3 * units, dtype))
+        projection, recurrent, bias = _draw(key, inputs, units, 3, dtype)
+        return cls(projection, recurrent, bias, jnp.zeros_like(bias))
 
     @classmethod
     def from_torch(

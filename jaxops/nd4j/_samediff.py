@@ -37,7 +37,7 @@ class SameDiff(BaseOps, Runner):
     Each namespace is both a field and a method. Every op may be given the name of its result, or a
     list of names, as a first argument.
 
-    Example:
+    Examples:
         >>> sd = SameDiff.create()
         >>> x = sd.var("x", np.float32([1, 2]))
         >>> x.mul(x).sum("loss").markAsLoss()
