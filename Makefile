@@ -9,7 +9,7 @@ test: .venv/dev/ready
 
 # Also the public test sets, pretrained models, and comparisons with TensorFlow and PyTorch.
 test-all: .venv/peers/ready
-	.venv/peers/bin/pytest -n auto -m "" $(ARGS)
+	.venv/peers/bin/pytest -n auto --dist loadfile -m "" $(ARGS)
 
 lint: .venv/dev/ready
 	$(DEV)/ruff check .
