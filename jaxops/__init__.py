@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxops import control, conv, init, linalg, rnn
-from jaxops.graph._errors import DynamicShapeError, ModelError, UnsupportedOpError
+from jaxops.graph.ir._errors import DynamicShapeError, ModelError, UnsupportedOpError
 
 if TYPE_CHECKING:
     from jaxops.formats._load import load
-    from jaxops.graph._ir import TensorSpec
-    from jaxops.graph._limits import Limits
     from jaxops.graph._model import Model
+    from jaxops.graph.ir._limits import Limits
+    from jaxops.graph.ir._nodes import TensorSpec
 
 __all__ = [
     "DynamicShapeError",
@@ -30,9 +30,9 @@ __all__ = [
 # The compiler is imported on first use, so that a program that needs only the ops starts sooner.
 _DEFERRED = {
     "load": "formats._load",
-    "Limits": "graph._limits",
+    "Limits": "graph.ir._limits",
     "Model": "graph._model",
-    "TensorSpec": "graph._ir",
+    "TensorSpec": "graph.ir._nodes",
 }
 
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from jaxops.formats._files import staged
 from jaxops.formats._load import load, read_source
-from jaxops.graph._limits import Limits
 from jaxops.graph._picture import printable, to_dot
 from jaxops.graph._summary import summarise
+from jaxops.graph.ir._limits import Limits
 
 __all__ = ["main"]
 

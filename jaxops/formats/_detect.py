@@ -6,7 +6,7 @@ import re
 import zipfile
 from pathlib import Path
 
-from jaxops.graph._errors import ModelError
+from jaxops.graph.ir._errors import ModelError
 
 _KERAS_ADVICE = (
     'In Keras, write a SavedModel with `load_model(path).export("folder")`, and load that.'

@@ -8,9 +8,9 @@ from typing import Any
 
 from jaxops._checks import Check
 from jaxops.formats._detect import detect
-from jaxops.graph._limits import Limits
 from jaxops.graph._model import Model, build_model
-from jaxops.graph._source import Source
+from jaxops.graph.ir._limits import Limits
+from jaxops.graph.ir._source import Source
 
 
 def load(

@@ -13,17 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._sharding import on_any_mesh
-from jaxops.graph._compile import Overrides, Program, check_ops, compile_program
-from jaxops.graph._errors import DynamicShapeError, ModelError
-from jaxops.graph._evaluate import Evaluator
-from jaxops.graph._feeds import Feeds, match_stored
-from jaxops.graph._ir import Ref, TensorSpec
-from jaxops.graph._limits import Limits
-from jaxops.graph._lists import TensorList
-from jaxops.graph._names import Tensors
-from jaxops.graph._source import Source
-from jaxops.graph._values import STATIC_LIMIT, canonical, is_numeric
-from jaxops.graph._weights import Trainable, Weights, changed_tensors, read_weights
+from jaxops.graph.ir._errors import DynamicShapeError, ModelError
+from jaxops.graph.ir._limits import Limits
+from jaxops.graph.ir._lists import TensorList
+from jaxops.graph.ir._names import Tensors
+from jaxops.graph.ir._nodes import Ref, TensorSpec
+from jaxops.graph.ir._source import Source
+from jaxops.graph.ir._values import STATIC_LIMIT, canonical, is_numeric
+from jaxops.graph.passes._compile import Overrides, Program, check_ops, compile_program
+from jaxops.graph.passes._weights import Trainable, Weights, changed_tensors, read_weights
+from jaxops.graph.run._evaluate import Evaluator
+from jaxops.graph.run._feeds import Feeds, match_stored
 
 Arrays = dict[str, jax.Array]
 

@@ -4,7 +4,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Iterator
 
-from jaxops.graph._ir import Graph, Node, Role
+from jaxops.graph.ir._nodes import Graph, Node, Role
 
 _FILLS: dict[Role | None, str] = {
     Role.INPUT: "#cfe8cf",

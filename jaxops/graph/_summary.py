@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxops.graph._compile import check_ops, compile_program, missing_ops
-from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import Graph, Role, TensorSpec, walk
-from jaxops.graph._limits import Limits
 from jaxops.graph._model import Model
-from jaxops.graph._source import Source
-from jaxops.graph._weights import read_weights
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits
+from jaxops.graph.ir._nodes import Graph, Role, TensorSpec, walk
+from jaxops.graph.ir._source import Source
+from jaxops.graph.passes._compile import check_ops, compile_program, missing_ops
+from jaxops.graph.passes._weights import read_weights
 
 
 def summarise(

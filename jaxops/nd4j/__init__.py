@@ -3,8 +3,33 @@
 The classes hold arguments and no maths. Arrays are NumPy or JAX arrays.
 """
 
-from jaxops.nd4j._control import BaseCompatOp, Enter, Exit, LoopCond, Merge, NextIteration, Switch
-from jaxops.nd4j._convolution import (
+from jaxops.nd4j._errors import (
+    IllegalArgumentException,
+    IllegalStateException,
+    ND4JIllegalStateException,
+    NoOpNameFoundException,
+    NullPointerException,
+    UnsupportedOperationException,
+)
+from jaxops.nd4j._types import (
+    CustomOpDescriptor,
+    DataType,
+    HashUtil,
+    LongShapeDescriptor,
+    Op,
+    OpType,
+    VariableType,
+)
+from jaxops.nd4j.ops._control import (
+    BaseCompatOp,
+    Enter,
+    Exit,
+    LoopCond,
+    Merge,
+    NextIteration,
+    Switch,
+)
+from jaxops.nd4j.ops._convolution import (
     AvgPooling2D,
     AvgPooling3D,
     Conv1D,
@@ -16,7 +41,7 @@ from jaxops.nd4j._convolution import (
     MaxPooling3D,
     SConv2D,
 )
-from jaxops.nd4j._convolution_config import (
+from jaxops.nd4j.ops._convolution_config import (
     Conv1DConfig,
     Conv2DConfig,
     Conv3DConfig,
@@ -28,18 +53,56 @@ from jaxops.nd4j._convolution_config import (
     PoolingType,
     WeightsFormat,
 )
-from jaxops.nd4j._custom_op import DynamicCustomOp
-from jaxops.nd4j._errors import (
-    IllegalArgumentException,
-    IllegalStateException,
-    ND4JIllegalStateException,
-    NoOpNameFoundException,
-    NullPointerException,
-    UnsupportedOperationException,
+from jaxops.nd4j.ops._custom_op import DynamicCustomOp
+from jaxops.nd4j.ops._executioner import Nd4j, OpContext
+from jaxops.nd4j.ops._function import DifferentialFunction
+from jaxops.nd4j.ops._linalg import (
+    Cholesky,
+    LinearSolve,
+    Logdet,
+    Lstsq,
+    Lu,
+    MatrixBandPart,
+    MatrixDeterminant,
+    MatrixInverse,
+    Qr,
+    Svd,
+    TriangularSolve,
 )
-from jaxops.nd4j._executioner import Nd4j, OpContext
-from jaxops.nd4j._function import DifferentialFunction
-from jaxops.nd4j._init_schemes import (
+from jaxops.nd4j.ops._linear import BaseModule, Linear
+from jaxops.nd4j.ops._op_builders import DynamicCustomOpsBuilder, SameDiffBuilder
+from jaxops.nd4j.ops._recurrent import (
+    GRU,
+    SRU,
+    GRUCell,
+    LSTMBlock,
+    LSTMBlockCell,
+    LSTMLayer,
+    SRUCell,
+)
+from jaxops.nd4j.ops._recurrent_config import (
+    GRUWeights,
+    LSTMActivations,
+    LSTMCellOutputs,
+    LSTMConfiguration,
+    LSTMDataFormat,
+    LSTMDirectionMode,
+    LSTMLayerConfig,
+    LSTMLayerOutputs,
+    LSTMLayerWeights,
+    LSTMWeights,
+    RnnDataFormat,
+    SRUWeights,
+)
+from jaxops.nd4j.samediff._namespaces.layers import (
+    DataFormat,
+    LocalResponseNormalizationConfig,
+    PadMode,
+)
+from jaxops.nd4j.samediff._namespaces.loss import LossReduce
+from jaxops.nd4j.samediff._samediff import SameDiff
+from jaxops.nd4j.samediff._variable import SDIndex, SDVariable
+from jaxops.nd4j.training._init_schemes import (
     ConstantInitScheme,
     DistributionInitScheme,
     IdentityInitScheme,
@@ -63,56 +126,14 @@ from jaxops.nd4j._init_schemes import (
     XavierUniformInitScheme,
     ZeroInitScheme,
 )
-from jaxops.nd4j._linalg import (
-    Cholesky,
-    LinearSolve,
-    Logdet,
-    Lstsq,
-    Lu,
-    MatrixBandPart,
-    MatrixDeterminant,
-    MatrixInverse,
-    Qr,
-    Svd,
-    TriangularSolve,
-)
-from jaxops.nd4j._linear import BaseModule, Linear
-from jaxops.nd4j._namespaces.layers import DataFormat, LocalResponseNormalizationConfig, PadMode
-from jaxops.nd4j._namespaces.loss import LossReduce
-from jaxops.nd4j._op_builders import DynamicCustomOpsBuilder, SameDiffBuilder
-from jaxops.nd4j._recurrent import GRU, SRU, GRUCell, LSTMBlock, LSTMBlockCell, LSTMLayer, SRUCell
-from jaxops.nd4j._recurrent_config import (
-    GRUWeights,
-    LSTMActivations,
-    LSTMCellOutputs,
-    LSTMConfiguration,
-    LSTMDataFormat,
-    LSTMDirectionMode,
-    LSTMLayerConfig,
-    LSTMLayerOutputs,
-    LSTMLayerWeights,
-    LSTMWeights,
-    RnnDataFormat,
-    SRUWeights,
-)
-from jaxops.nd4j._samediff import SameDiff
-from jaxops.nd4j._training import DataSet, History, LossCurve, MultiDataSet
-from jaxops.nd4j._training_config import (
+from jaxops.nd4j.training._training import DataSet, History, LossCurve, MultiDataSet
+from jaxops.nd4j.training._training_config import (
     L1Regularization,
     L2Regularization,
     TrainingConfig,
     WeightDecay,
 )
-from jaxops.nd4j._types import (
-    CustomOpDescriptor,
-    DataType,
-    HashUtil,
-    LongShapeDescriptor,
-    Op,
-    OpType,
-    VariableType,
-)
-from jaxops.nd4j._updaters import (
+from jaxops.nd4j.training._updaters import (
     AdaDelta,
     AdaGrad,
     Adam,
@@ -124,7 +145,6 @@ from jaxops.nd4j._updaters import (
     RmsProp,
     Sgd,
 )
-from jaxops.nd4j._variable import SDIndex, SDVariable
 
 __all__ = [
     "GRU",

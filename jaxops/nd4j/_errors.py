@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jaxops.graph._errors import ModelError
+from jaxops.graph.ir._errors import ModelError
 
 
 class IllegalArgumentException(ValueError):

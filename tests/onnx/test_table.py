@@ -8,7 +8,7 @@ from onnx import defs, helper
 from jaxops.formats.onnx._attributes import decode_attribute, without_legacy
 from jaxops.formats.onnx._ops import TABLES, convolution, recurrent
 from jaxops.formats.onnx._reader import supported_ops
-from jaxops.graph._ir import Role
+from jaxops.graph.ir._nodes import Role
 
 TABLE = TABLES[""]
 MISSING = {

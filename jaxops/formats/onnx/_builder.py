@@ -13,9 +13,9 @@ from jaxops.formats.onnx._attributes import decode_attribute, without_legacy
 from jaxops.formats.onnx._size import called, check_size
 from jaxops.formats.onnx._tensors import Holder, TensorStore, declared_spec
 from jaxops.formats.onnx._weights import Use, classify, is_floating
-from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import IDENTITY, Graph, Node, Op, Ref, Stored, stored_node
-from jaxops.graph._limits import Limits
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits
+from jaxops.graph.ir._nodes import IDENTITY, Graph, Node, Op, Ref, Stored, stored_node
 
 
 class Call(NamedTuple):

@@ -9,8 +9,9 @@ import numpy as np
 from onnx import GraphProto
 
 from jaxops.formats.onnx._tensors import declared_spec
-from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import (
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._lists import LIST_APPEND, LIST_READ, TensorList
+from jaxops.graph.ir._nodes import (
     IDENTITY,
     Graph,
     Node,
@@ -22,8 +23,7 @@ from jaxops.graph._ir import (
     literal_node,
     loop_node,
 )
-from jaxops.graph._lists import LIST_APPEND, LIST_READ, TensorList
-from jaxops.graph._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, namespace
 
 OP_TYPES = ("If", "Loop", "Scan")
 

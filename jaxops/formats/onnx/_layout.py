@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.graph._ir import Node
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Node
+from jaxops.graph.ir._values import Tensor
 
 _PER_PIXEL = {
     *("Add", "Sub", "Mul", "Div", "Sum", "Clip", "BatchNormalization"),

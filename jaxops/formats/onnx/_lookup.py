@@ -12,14 +12,14 @@ from onnx import FunctionProto, ModelProto, TypeProto, defs, helper
 from jaxops.formats.onnx._builder import Builder, Call, Scope
 from jaxops.formats.onnx._ops import TABLES
 from jaxops.formats.onnx._tensors import TensorStore
-from jaxops.graph._compile import check_ops
-from jaxops.graph._errors import ModelError
-from jaxops.graph._evaluate import Evaluator
-from jaxops.graph._ir import INPUT, Graph, Node, Op, Ref, Role, literal_node
-from jaxops.graph._lists import LIST_APPEND, TensorList
-from jaxops.graph._simplify import simplify
-from jaxops.graph._structure import structure
-from jaxops.graph._values import active_limits
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._lists import LIST_APPEND, TensorList
+from jaxops.graph.ir._nodes import INPUT, Graph, Node, Op, Ref, Role, literal_node
+from jaxops.graph.ir._values import active_limits
+from jaxops.graph.passes._compile import check_ops
+from jaxops.graph.passes._simplify import simplify
+from jaxops.graph.passes._structure import structure
+from jaxops.graph.run._evaluate import Evaluator
 
 _NEED_OUTPUT_COUNT = ("BatchNormalization", "MaxPool", "Split")
 

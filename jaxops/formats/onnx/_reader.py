@@ -14,10 +14,10 @@ from jaxops.formats.onnx._lookup import find_op, ops_with_bodies
 from jaxops.formats.onnx._ops import TABLES
 from jaxops.formats.onnx._tensors import TensorStore, declared_spec, is_sequence
 from jaxops.formats.onnx._writer import write
-from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import INPUT, Node, Ref
-from jaxops.graph._limits import Limits
-from jaxops.graph._source import Source, unconsumed
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits
+from jaxops.graph.ir._nodes import INPUT, Node, Ref
+from jaxops.graph.ir._source import Source, unconsumed
 
 
 def supported_ops() -> Iterable[str]:

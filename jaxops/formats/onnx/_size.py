@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from onnx import FunctionProto, NodeProto
 
-from jaxops.graph._errors import ModelError
-from jaxops.graph._limits import Limits, check_depth, check_nodes
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits, check_depth, check_nodes
 
 FunctionKey = tuple[str, str, str]  # domain, name, overload
 

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
-from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import TensorSpec
-from jaxops.graph._limits import Limits, check_bytes
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits, check_bytes
+from jaxops.graph.ir._nodes import TensorSpec
 
 # An attribute holds the value of a Constant node.
 Holder = TensorProto | SparseTensorProto | AttributeProto

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from onnx import AttributeProto, TensorProto, helper
 
 from jaxops.formats.onnx._tensors import Holder, layout
-from jaxops.graph._ir import Kind
+from jaxops.graph.ir._nodes import Kind
 
 Use = tuple[str, int]  # an op type, and the position among its inputs
 

@@ -8,7 +8,7 @@ from onnx import ModelProto, TensorProto
 
 from jaxops.formats._files import staged
 from jaxops.formats.onnx._tensors import Holder, TensorStore, dense_parts, holders, overwrite
-from jaxops.graph._errors import ModelError
+from jaxops.graph.ir._errors import ModelError
 
 _ALIGNMENT = 64  # lets a runtime map a tensor straight from the file
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.samediff._flatbuffer import Record
-from jaxops.graph._limits import Limits, check_bytes
+from jaxops.graph.ir._limits import Limits, check_bytes
 
 TEXT = np.dtype(object)  # an array of `bytes`
 

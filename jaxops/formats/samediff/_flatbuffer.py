@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.graph._errors import ModelError
-from jaxops.graph._limits import Limits, check_nodes
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits, check_nodes
 
 Record = dict[str, Any]
 

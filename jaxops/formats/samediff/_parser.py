@@ -9,8 +9,8 @@ from jaxops.formats.samediff._arrays import dtype_of, read_array
 from jaxops.formats.samediff._flatbuffer import Record, decode
 from jaxops.formats.samediff._graph import Operation, SameDiffGraph, Variable
 from jaxops.formats.samediff._ops import legacy_name
-from jaxops.graph._errors import ModelError
-from jaxops.graph._limits import Limits, check_bytes
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits, check_bytes
 
 Id = tuple[int, int]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxops.formats.samediff._graph import ARRAY, Operation, SameDiffGraph, Variable, unique_name
 from jaxops.formats.samediff._ops.kernel import padded
-from jaxops.graph._errors import ModelError
+from jaxops.graph.ir._errors import ModelError
 
 
 def portable(graph: SameDiffGraph) -> SameDiffGraph:

@@ -14,11 +14,11 @@ from jaxops.formats.samediff._graph import Operation, SameDiffGraph, Variable, u
 from jaxops.formats.samediff._ops import ALIASES, KERNELS, kernel_for
 from jaxops.formats.samediff._parser import parse
 from jaxops.formats.samediff._writer import write
-from jaxops.graph import _ir
-from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import Kind, Node, Ref, Role, Stored, TensorSpec, stored_node
-from jaxops.graph._limits import Limits
-from jaxops.graph._source import Source, unconsumed
+from jaxops.graph.ir import _nodes
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits
+from jaxops.graph.ir._nodes import Kind, Node, Ref, Role, Stored, TensorSpec, stored_node
+from jaxops.graph.ir._source import Source, unconsumed
 
 _RUNNING_STATISTIC = re.compile(r"(moving|running)_(mean|var)")
 _GENERATED_NAME = re.compile(r"(^|/)(Const|sd_var)(_\d+)?$")
@@ -105,12 +105,12 @@ def _weights(graph: SameDiffGraph) -> dict[str, Kind]:
 def _leaf(variable: Variable, weights: Mapping[str, Kind], wiring: _Wiring) -> Node:
     name = variable.name
     if variable.dtype == TEXT:
-        return Node(name, "text", _ir.IDENTITY, problem="it holds text, which JAX cannot")
+        return Node(name, "text", _nodes.IDENTITY, problem="it holds text, which JAX cannot")
     if variable.kind == _graph.PLACEHOLDER:
-        return Node(name, "placeholder", _ir.INPUT)
+        return Node(name, "placeholder", _nodes.INPUT)
     if variable.value is None:
         return Node(
-            name, "variable", _ir.IDENTITY, problem="it has no value, and no op produces it"
+            name, "variable", _nodes.IDENTITY, problem="it has no value, and no op produces it"
         )
     stored = Stored(name, lambda: np.asarray(variable.value), weights.get(name, Kind.CONSTANT))
     op_type = "variable" if variable.kind == _graph.VARIABLE else "constant"
@@ -127,9 +127,9 @@ def _node(
     if kernel is None or operation.op_name in overridden:
         return replace(node, attrs=_attributes(operation))
     if problem := kernel.missing(operation, len(inputs)):
-        return replace(node, op=_ir.IDENTITY, problem=problem)
+        return replace(node, op=_nodes.IDENTITY, problem=problem)
     if kernel.role is Role.NEXT_ITERATION and wiring.merged.isdisjoint(operation.outputs):
-        return replace(node, op=_ir.IDENTITY)  # it closes no loop, so it only passes its input on
+        return replace(node, op=_nodes.IDENTITY)  # it closes no loop
     if kernel.reads is not None:
         inputs = tuple(inputs[k] for k in kernel.reads)
     dtypes = [graph.variables[name].dtype for name in operation.outputs]

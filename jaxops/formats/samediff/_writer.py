@@ -18,7 +18,7 @@ from jaxops.formats.samediff._ops import kernel_for, primary_name
 from jaxops.formats.samediff._ops.kernel import EVERY_AXIS, Family, arguments
 from jaxops.formats.samediff._portable import portable
 from jaxops.formats.samediff._properties import properties
-from jaxops.graph._errors import ModelError
+from jaxops.graph.ir._errors import ModelError
 
 _CONFIGURATION = {"id": -1, "outputMode": 3, "timestats": True}
 _PROPERTY_VECTORS = {bool: "b", int: "l", np.int32: "i", float: "d", str: "s"}

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.tensorflow._messages import DATA_TYPES, REFERENCE_OFFSET, Message
-from jaxops.graph._errors import ModelError
-from jaxops.graph._limits import Limits, check_bytes
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits, check_bytes
 
 _TYPE_NAMES = dict(enumerate(DATA_TYPES))
 _MAX_RANK = 64  # NumPy's

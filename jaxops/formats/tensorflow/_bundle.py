@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from jaxops.formats.tensorflow._attributes import decode_dtype, from_bytes, full_shape
 from jaxops.formats.tensorflow._messages import Message, message_class
 from jaxops.formats.tensorflow._parsing import TABLE_MAGIC, read_file
-from jaxops.graph._errors import ModelError
-from jaxops.graph._limits import Limits
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits
 
 _FOOTER_SIZE = 48
 _LONGEST_KEY = 4096  # keys share prefixes, so a small index could otherwise hold gigabytes of them

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from jaxops.formats.tensorflow._attributes import decode_shape, is_inexact
 from jaxops.formats.tensorflow._tracing import ROUTES, Tracer
 from jaxops.formats.tensorflow._variables import ASSIGNMENTS
-from jaxops.graph._ir import Kind, Node
+from jaxops.graph.ir._nodes import Kind, Node
 
 _READ = re.compile(r"(^|/|:)(read|ReadVariableOp)(_\d+)?$")
 _FILLER = re.compile(r"(^|/|:)(zeros|ones)(_like)?(_\d+)?$")

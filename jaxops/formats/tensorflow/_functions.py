@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxops.formats.tensorflow._messages import DATA_TYPES, Message
 from jaxops.formats.tensorflow._outputs import output_names
-from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import IDENTITY, Graph, Node, Op, Ref, branch_node, loop_node
-from jaxops.graph._limits import Limits, check_depth, check_nodes
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits, check_depth, check_nodes
+from jaxops.graph.ir._nodes import IDENTITY, Graph, Node, Op, Ref, branch_node, loop_node
+from jaxops.graph.ir._values import Tensor
 
 _CALLS = dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",))
 _LOOPS = dict.fromkeys(("While", "StatelessWhile"), ("cond", "body"))

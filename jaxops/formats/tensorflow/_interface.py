@@ -11,8 +11,8 @@ from jaxops.formats.tensorflow._lowering import PLACEHOLDERS
 from jaxops.formats.tensorflow._messages import Message
 from jaxops.formats.tensorflow._outputs import OUTPUT_NAMES
 from jaxops.formats.tensorflow._variables import ASSIGNMENTS, VARIABLES
-from jaxops.graph._errors import ModelError, unknown_name
-from jaxops.graph._ir import INPUT, Graph, Node, Ref, TensorSpec, rewire
+from jaxops.graph.ir._errors import ModelError, unknown_name
+from jaxops.graph.ir._nodes import INPUT, Graph, Node, Ref, TensorSpec, rewire
 
 _LAST_VERSION_WITHOUT_SCALAR_SHAPES = 21
 _MOST_OUTPUTS = 1000  # of one node, by default; the others can still be asked for

@@ -14,8 +14,8 @@ from jaxops.formats._files import staged
 from jaxops.formats.tensorflow._bundle import Bundle
 from jaxops.formats.tensorflow._messages import message_class
 from jaxops.formats.tensorflow._parsing import GraphFile, parse_text, read_file
-from jaxops.graph._errors import ModelError
-from jaxops.graph._limits import Limits
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits
 
 Constants = Mapping[str, np.ndarray]  # by stored name
 Variables = Mapping[bytes, np.ndarray]  # by checkpoint key

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from jaxops.formats.tensorflow._tracing import ROUTES, Tracer
-from jaxops.graph._ir import IDENTITY, Node, Op, Ref, Role, TensorSpec
-from jaxops.graph._lists import LIST_APPEND, LIST_READ, LIST_WRITE, TensorList
-from jaxops.graph._values import Tensor, known, namespace, require
+from jaxops.graph.ir._lists import LIST_APPEND, LIST_READ, LIST_WRITE, TensorList
+from jaxops.graph.ir._nodes import IDENTITY, Node, Op, Ref, Role, TensorSpec
+from jaxops.graph.ir._values import Tensor, known, namespace, require
 
 Shape = tuple[int | None, ...] | None
 

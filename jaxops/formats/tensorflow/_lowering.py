@@ -21,25 +21,25 @@ from jaxops.formats.tensorflow._attributes import (
 from jaxops.formats.tensorflow._functions import TO_BOOL
 from jaxops.formats.tensorflow._messages import Message
 from jaxops.formats.tensorflow._ops import OPS
-from jaxops.graph import _ir
-from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import Kind, Node, Op, Role, Stored, stored_node
-from jaxops.graph._limits import Limits
+from jaxops.graph.ir import _nodes
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits
+from jaxops.graph.ir._nodes import Kind, Node, Op, Role, Stored, stored_node
 
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
 _FRAME_OPS = {
-    "Enter": _ir.ENTER,
-    "Exit": _ir.EXIT,
-    "Merge": _ir.MERGE,
-    "Switch": _ir.SWITCH,
-    "NextIteration": _ir.NEXT_ITERATION,
-    "Identity": _ir.IDENTITY,
+    "Enter": _nodes.ENTER,
+    "Exit": _nodes.EXIT,
+    "Merge": _nodes.MERGE,
+    "Switch": _nodes.SWITCH,
+    "NextIteration": _nodes.NEXT_ITERATION,
+    "Identity": _nodes.IDENTITY,
 }
 ALL_OPS: dict[str, Op] = {
     **OPS,
     **{prefix + name: op for name, op in _FRAME_OPS.items() for prefix in ("", "Ref")},
-    **dict.fromkeys(("IdentityN", "LoopCond", "NoOp", "ControlTrigger"), _ir.IDENTITY),
-    **dict.fromkeys(PLACEHOLDERS, _ir.INPUT),
+    **dict.fromkeys(("IdentityN", "LoopCond", "NoOp", "ControlTrigger"), _nodes.IDENTITY),
+    **dict.fromkeys(PLACEHOLDERS, _nodes.INPUT),
     "ToBool": TO_BOOL,
     **_lists.ARRAY_OPS,
     **_lists.LIST_OPS,
@@ -86,7 +86,7 @@ class Lowering:
             try:
                 lowered.append(self._lower(node))
             except ModelError as error:
-                lowered.append(replace(node, op=_ir.IDENTITY, attrs={}, problem=str(error)))
+                lowered.append(replace(node, op=_nodes.IDENTITY, attrs={}, problem=str(error)))
         return tuple(lowered)
 
     def _lower(self, node: Node) -> Node:

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from jaxops.formats.tensorflow._attributes import decode_tensor
 from jaxops.formats.tensorflow._functions import constant_name
 from jaxops.formats.tensorflow._messages import Message, message_class
-from jaxops.graph._errors import ModelError
-from jaxops.graph._limits import Limits, check_bytes
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits, check_bytes
 
 # Each kind of message, and the fields that one in text may start with.
 _FIRST_FIELDS = {

@@ -16,10 +16,10 @@ from jaxops.formats.tensorflow._ops._bounds import rewire_slices
 from jaxops.formats.tensorflow._parsing import GraphFile
 from jaxops.formats.tensorflow._restoring import Variables
 from jaxops.formats.tensorflow._variables import VARIABLES
-from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import Node, walk
-from jaxops.graph._limits import Limits, check_bytes
-from jaxops.graph._source import Source
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits, check_bytes
+from jaxops.graph.ir._nodes import Node, walk
+from jaxops.graph.ir._source import Source
 
 
 def supported_ops() -> Iterable[str]:

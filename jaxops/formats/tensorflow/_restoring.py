@@ -14,8 +14,8 @@ from jaxops.formats.tensorflow._functions import split_tensor_name
 from jaxops.formats.tensorflow._messages import Message, message_class
 from jaxops.formats.tensorflow._tracing import ROUTES, Tracer
 from jaxops.formats.tensorflow._variables import VARIABLES
-from jaxops.graph._errors import ModelError
-from jaxops.graph._ir import Kind, Node, Stored
+from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._nodes import Kind, Node, Stored
 
 _OBJECT_GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from jaxops.graph._ir import Node, Ref, Role
+from jaxops.graph.ir._nodes import Node, Ref, Role
 
 # Op types that hand on one of their inputs, and which.
 ROUTES = {

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxops.formats.tensorflow._ops import OPS
 from jaxops.formats.tensorflow._ops.indexing import scatter_into
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import indexing
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops import _indexing as indexing
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 

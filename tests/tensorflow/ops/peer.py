@@ -97,7 +97,12 @@ def check(case, folder):
     wrt = [name for name, value in feeds.items() if value.dtype == np.float32 and case.grad]
     real = [output for output in outputs if output.dtype == tf.float32]
     with tf.compat.v1.Session(graph=graph) as session:
-        expected = session.run({output.name: output for output in outputs}, feeds)
+
+        def fetch(tensors):
+            # The in-place ops overwrite a fed array whenever it happens to be aligned.
+            return session.run(tensors, {name: value.copy() for name, value in feeds.items()})
+
+        expected = fetch({output.name: output for output in outputs})
         weights = {
             y.name: normal(*expected[y.name].shape, seed=zlib.crc32(y.name.encode())) for y in real
         }
@@ -106,7 +111,7 @@ def check(case, folder):
             xs = [graph.get_tensor_by_name(name) for name in wrt]
             loss = tf.add_n([tf.reduce_sum(tf.multiply(y, weights[y.name])) for y in real])
             found = tf.gradients(loss, xs, unconnected_gradients="zero")
-            gradients = session.run([tf.convert_to_tensor(g) for g in found], feeds)
+            gradients = fetch([tf.convert_to_tensor(g) for g in found])
 
     def run(feeds):
         def loss(variables):

@@ -10,7 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxops.graph._kernels import boxes, elementwise, indexing, layers, reductions, resize, shapes
+from jaxops.graph.ops import _boxes as boxes
+from jaxops.graph.ops import _elementwise as elementwise
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _layers as layers
+from jaxops.graph.ops import _reductions as reductions
+from jaxops.graph.ops import _resize as resize
+from jaxops.graph.ops import _shapes as shapes
 from tests.tensorflow.ops.samples import floats, ints, normal, uniform
 
 quick = settings(max_examples=40, deadline=None, derandomize=True)

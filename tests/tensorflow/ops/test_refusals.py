@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxops.formats.tensorflow._ops import OPS
-from jaxops.graph._errors import DynamicShapeError, ModelError
+from jaxops.graph.ir._errors import DynamicShapeError, ModelError
 from tests.tensorflow.ops.samples import floats, ints, normal
 
 HUGE = 2**31 - 1

@@ -8,7 +8,7 @@ import pytest
 from jaxops.formats.tensorflow._attributes import decode_attribute, decode_attributes
 from jaxops.formats.tensorflow._ops import OPS
 from jaxops.formats.tensorflow._outputs import OUTPUT_NAMES
-from jaxops.graph._ir import Role
+from jaxops.graph.ir._nodes import Role
 
 pytestmark = [pytest.mark.peer, pytest.mark.parametrize("name", sorted(OPS))]
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxops.graph._ir import Op
-from jaxops.graph._limits import check_bytes
-from jaxops.graph._values import active_limits
+from jaxops.graph.ir._limits import check_bytes
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import active_limits
 
 # A row is one op for every opset, or else maps the first opset of each meaning to its op.
 # One function often serves both an old attribute and the input that replaced it.

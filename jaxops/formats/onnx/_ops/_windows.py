@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from jaxops.formats.onnx._ops._table import check_result
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._choices import choose
 
 Ints = Sequence[int]
 

@@ -10,11 +10,11 @@ from jaxops.formats.onnx._ops import quantization
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._ops.elementwise import gelu
 from jaxops.formats.onnx._ops.layers import gemm, layer_normalization, rms_normalization
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels.elementwise import add_n
-from jaxops.graph._kernels.indexing import gather
-from jaxops.graph._kernels.shapes import split
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._elementwise import add_n
+from jaxops.graph.ops._indexing import gather
+from jaxops.graph.ops._shapes import split
 
 
 def _sum(*terms: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ import numpy as np
 from jaxops import conv
 from jaxops.formats.onnx._ops._table import Table, check_result
 from jaxops.formats.onnx._ops._windows import Ints, Window, halves, inside, pad_first
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import shapes
-from jaxops.graph._kernels.layers import along
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._layers import along
 
 
 def window_shape(weight: Tensor, kernel_shape: Ints) -> tuple[int, ...]:

@@ -10,12 +10,12 @@ from jax import lax
 
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
-from jaxops.graph._ir import IDENTITY, Op, Role
-from jaxops.graph._kernels import elementwise
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.elementwise import binary, unary
-from jaxops.graph._kernels.layers import widen
-from jaxops.graph._values import Tensor, is_floating
+from jaxops.graph.ir._nodes import IDENTITY, Op, Role
+from jaxops.graph.ir._values import Tensor, is_floating
+from jaxops.graph.ops import _elementwise as elementwise
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._elementwise import binary, unary
+from jaxops.graph.ops._layers import widen
 
 # Under these names in NumPy and `jax.numpy` alike.
 _UNARY = {

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.onnx._ops._table import Table, check_result
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import indexing
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.elementwise import cast, is_integer
-from jaxops.graph._kernels.layers import widen
-from jaxops.graph._kernels.shapes import axis_index, integer, sizes
-from jaxops.graph._values import Tensor, canonical, namespace, require
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, canonical, namespace, require
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._elementwise import cast, is_integer
+from jaxops.graph.ops._layers import widen
+from jaxops.graph.ops._shapes import axis_index, integer, sizes
 
 _COMBINERS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
 

@@ -9,12 +9,12 @@ from jaxops import linalg
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._ops.reductions import norm
 from jaxops.formats.onnx._tensors import element_dtype
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import layers
-from jaxops.graph._kernels.elementwise import cast, divide_no_nan
-from jaxops.graph._kernels.layers import along, widen
-from jaxops.graph._kernels.shapes import axis_index
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops import _layers as layers
+from jaxops.graph.ops._elementwise import cast, divide_no_nan
+from jaxops.graph.ops._layers import along, widen
+from jaxops.graph.ops._shapes import axis_index
 
 
 def gemm(

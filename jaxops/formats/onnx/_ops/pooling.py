@@ -10,12 +10,13 @@ from jaxops import conv
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._ops._windows import Ints, Window, inside
 from jaxops.formats.onnx._ops.reductions import norm, root
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels import indexing, shapes
-from jaxops.graph._kernels.elementwise import absolute, cast
-from jaxops.graph._kernels.layers import widen
-from jaxops.graph._kernels.reductions import extremes, reduce
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._elementwise import absolute, cast
+from jaxops.graph.ops._layers import widen
+from jaxops.graph.ops._reductions import extremes, reduce
 
 
 def _round_up(window: Window, sizes: Ints) -> Window:

@@ -9,10 +9,10 @@ from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._ops.convolution import convolve
 from jaxops.formats.onnx._ops.elementwise import convert
 from jaxops.formats.onnx._tensors import element_dtype
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels.elementwise import cast, is_integer
-from jaxops.graph._kernels.layers import along
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._elementwise import cast, is_integer
+from jaxops.graph.ops._layers import along
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxops.formats.onnx._ops._table import Table, check_result
 from jaxops.formats.onnx._tensors import element_dtype
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels.shapes import sizes
-from jaxops.graph._values import Tensor, canonical, known
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, canonical, known
+from jaxops.graph.ops._shapes import sizes
 
 DrawKey = Callable[[], jax.Array]
 

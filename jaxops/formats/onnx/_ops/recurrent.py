@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxops import rnn
 from jaxops.formats.onnx._ops import elementwise
 from jaxops.formats.onnx._ops._table import Table
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._choices import choose
 
 # Each function, and which of `activation_alpha` and `activation_beta` it takes a value from.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {

@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 
 from jaxops.formats.onnx._ops._table import Table
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels.elementwise import absolute, cast
-from jaxops.graph._kernels.layers import widen
-from jaxops.graph._kernels.reductions import arg_reduce, cumulative, reduce
-from jaxops.graph._kernels.shapes import axis_index, integers
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._elementwise import absolute, cast
+from jaxops.graph.ops._layers import widen
+from jaxops.graph.ops._reductions import arg_reduce, cumulative, reduce
+from jaxops.graph.ops._shapes import axis_index, integers
 
 Axes = tuple[int, ...] | None
 Reducer = Callable[[Tensor, Axes, bool], Tensor]

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.onnx._ops._table import Table
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels import resize as kernels
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._kernels.layers import along
-from jaxops.graph._kernels.shapes import axis_index, integers
-from jaxops.graph._values import Tensor, is_floating
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor, is_floating
+from jaxops.graph.ops import _resize as kernels
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._elementwise import cast
+from jaxops.graph.ops._layers import along
+from jaxops.graph.ops._shapes import axis_index, integers
 
 
 def _targets(

@@ -12,12 +12,12 @@ import numpy as np
 from jaxops.formats.onnx._ops._table import Table, check_result
 from jaxops.formats.onnx._ops._windows import Ints, Window
 from jaxops.formats.onnx._ops.convolution import window_shape
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels import boxes
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.layers import along, widen
-from jaxops.graph._kernels.shapes import integer, sizes
-from jaxops.graph._values import Tensor, require
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor, require
+from jaxops.graph.ops import _boxes as boxes
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._layers import along, widen
+from jaxops.graph.ops._shapes import integer, sizes
 
 Taps = list[tuple[Tensor, Tensor]]  # along one axis: whole positions, each with its weight
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
-from jaxops.graph._ir import Op, Role, TensorSpec
-from jaxops.graph._kernels import shapes
-from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._lists import TensorList
-from jaxops.graph._values import Tensor, namespace
+from jaxops.graph.ir._lists import TensorList
+from jaxops.graph.ir._nodes import Op, Role, TensorSpec
+from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._elementwise import cast
 
 
 def element_at(sequence: TensorList, position: Tensor) -> Tensor:

@@ -7,13 +7,13 @@ import numpy as np
 
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import shapes
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.elementwise import cast, select
-from jaxops.graph._kernels.layers import widen
-from jaxops.graph._kernels.shapes import axis_index, integers
-from jaxops.graph._values import Tensor, canonical, is_floating, namespace, narrow
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, canonical, is_floating, namespace, narrow
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._elementwise import cast, select
+from jaxops.graph.ops._layers import widen
+from jaxops.graph.ops._shapes import axis_index, integers
 
 _DEPTH_MAJOR = {"DCR": False, "CRD": True}
 _PAD_MODES = {mode: mode for mode in ("constant", "reflect", "edge", "wrap")}

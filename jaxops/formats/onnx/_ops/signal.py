@@ -8,11 +8,11 @@ from jax import lax
 
 from jaxops.formats.onnx._ops._table import Table, check_result
 from jaxops.formats.onnx._tensors import element_dtype
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels.indexing import gather
-from jaxops.graph._kernels.layers import widen
-from jaxops.graph._kernels.shapes import axis_index, integer, sizes
-from jaxops.graph._values import Tensor, namespace
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ops._indexing import gather
+from jaxops.graph.ops._layers import widen
+from jaxops.graph.ops._shapes import axis_index, integer, sizes
 
 
 def dft(

@@ -6,12 +6,12 @@ import numpy as np
 
 from jaxops.formats.samediff._graph import Operation
 from jaxops.formats.samediff._ops.kernel import Counts, Family, Kernel, Rule, Types, always, chosen
-from jaxops.graph import _ir
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import shapes
-from jaxops.graph._limits import check_bytes
-from jaxops.graph._lists import LIST_READ, LIST_WRITE, TensorList
-from jaxops.graph._values import Tensor, active_limits, known
+from jaxops.graph.ir import _nodes
+from jaxops.graph.ir._limits import check_bytes
+from jaxops.graph.ir._lists import LIST_READ, LIST_WRITE, TensorList
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, active_limits, known
+from jaxops.graph.ops import _shapes as shapes
 
 _BOOL, _FLOW = np.dtype(np.bool_), np.dtype(np.float32)
 
@@ -83,15 +83,15 @@ def _split_list(tensors: TensorList, values: Tensor, lengths: Sequence[int]) -> 
 
 
 KERNELS: dict[str, Kernel] = {
-    "enter": _flow(_ir.ENTER, 100),
-    "exit": _flow(_ir.EXIT, 90),
-    "next_iteration": _flow(_ir.NEXT_ITERATION, 80),
-    "loop_cond": _flow(_ir.IDENTITY, 70),
-    "merge": _flow(_ir.MERGE, 60, _merged, inputs=2),
-    "switch": _flow(_ir.SWITCH, 30, _switched, inputs=2, outputs=2),
-    "identity": Kernel(_ir.IDENTITY, role=Role.IDENTITY, inplace=True, reads=(0,)),
+    "enter": _flow(_nodes.ENTER, 100),
+    "exit": _flow(_nodes.EXIT, 90),
+    "next_iteration": _flow(_nodes.NEXT_ITERATION, 80),
+    "loop_cond": _flow(_nodes.IDENTITY, 70),
+    "merge": _flow(_nodes.MERGE, 60, _merged, inputs=2),
+    "switch": _flow(_nodes.SWITCH, 30, _switched, inputs=2, outputs=2),
+    "identity": Kernel(_nodes.IDENTITY, role=Role.IDENTITY, inplace=True, reads=(0,)),
     "identity_n": Kernel(
-        _ir.IDENTITY, Counts(1, -1), lambda types, _: list(types), role=Role.IDENTITY
+        _nodes.IDENTITY, Counts(1, -1), lambda types, _: list(types), role=Role.IDENTITY
     ),
     "noop": Kernel(lambda *_: np.False_, Counts(-1), always(_BOOL)),
     "Assert": Kernel(_assert, dtypes=always(_BOOL), role=Role.CHECK, reads=(0,)),

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 from jaxops import conv
 from jaxops.formats.samediff._ops.kernel import Counts, Kernel, expect_rank, floating, padded
-from jaxops.graph._ir import Role
-from jaxops.graph._kernels import shapes
-from jaxops.graph._values import Tensor, namespace
+from jaxops.graph.ir._nodes import Role
+from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ops import _shapes as shapes
 
 Ints = tuple[int, ...]
 

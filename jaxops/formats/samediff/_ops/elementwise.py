@@ -21,10 +21,10 @@ from jaxops.formats.samediff._ops.kernel import (
     like,
     padded,
 )
-from jaxops.graph._ir import Role
-from jaxops.graph._kernels import elementwise as shared
-from jaxops.graph._kernels.elementwise import binary, cast, unary
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Role
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops import _elementwise as shared
+from jaxops.graph.ops._elementwise import binary, cast, unary
 
 Function = Callable[..., Tensor]
 

@@ -13,9 +13,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops.formats.samediff._graph import Operation
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._values import Tensor, canonical, is_floating, narrow
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, canonical, is_floating, narrow
+from jaxops.graph.ops._elementwise import cast
 
 EVERY_AXIS = 2**31 - 1
 

@@ -18,11 +18,11 @@ from jaxops.formats.samediff._ops.kernel import (
     expect_shape,
     padded,
 )
-from jaxops.graph._ir import Role
-from jaxops.graph._kernels import layers as shared
-from jaxops.graph._kernels import shapes
-from jaxops.graph._kernels.elementwise import cast, divide_no_nan, leaky_relu
-from jaxops.graph._values import Tensor, namespace
+from jaxops.graph.ir._nodes import Role
+from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ops import _layers as shared
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._elementwise import cast, divide_no_nan, leaky_relu
 from jaxops.linalg import linear
 
 Ints = tuple[int, ...]

@@ -17,12 +17,12 @@ from jaxops.formats.samediff._ops.kernel import (
     floating,
     padded,
 )
-from jaxops.graph._ir import Role
-from jaxops.graph._kernels import matrices
-from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._kernels.layers import matmul
-from jaxops.graph._kernels.shapes import sizes
-from jaxops.graph._values import Tensor, namespace
+from jaxops.graph.ir._nodes import Role
+from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ops import _matrices as matrices
+from jaxops.graph.ops._elementwise import cast
+from jaxops.graph.ops._layers import matmul
+from jaxops.graph.ops._shapes import sizes
 
 Ints = tuple[int, ...]
 Flags = tuple[bool, ...]

@@ -15,9 +15,9 @@ from jaxops.formats.samediff._ops.kernel import (
     like,
     padded,
 )
-from jaxops.graph._kernels import layers
-from jaxops.graph._kernels.elementwise import absolute, cast, divide_no_nan
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops import _layers as layers
+from jaxops.graph.ops._elementwise import absolute, cast, divide_no_nan
 
 REDUCTIONS = ("NONE", "SUM", "MEAN_BY_WEIGHT", "MEAN_BY_NONZERO_WEIGHT_COUNT")
 

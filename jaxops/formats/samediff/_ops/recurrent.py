@@ -19,8 +19,8 @@ from jaxops.formats.samediff._ops.kernel import (
     expect_shape,
     floating,
 )
-from jaxops.graph._kernels.elementwise import cast, leaky_relu
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._elementwise import cast, leaky_relu
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]

@@ -20,10 +20,10 @@ from jaxops.formats.samediff._ops.kernel import (
     like,
     padded,
 )
-from jaxops.graph._kernels.elementwise import absolute, cast
-from jaxops.graph._kernels.reductions import arg_reduce, cumulative, reduce
-from jaxops.graph._kernels.shapes import axis_index, integer, integers
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._elementwise import absolute, cast
+from jaxops.graph.ops._reductions import arg_reduce, cumulative, reduce
+from jaxops.graph.ops._shapes import axis_index, integer, integers
 
 Axes = tuple[int, ...] | None
 Function = Callable[..., Tensor]

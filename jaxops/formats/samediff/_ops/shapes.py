@@ -20,11 +20,12 @@ from jaxops.formats.samediff._ops.kernel import (
     like,
     padded,
 )
-from jaxops.graph._ir import Role
-from jaxops.graph._kernels import indexing, shapes
-from jaxops.graph._kernels.elementwise import cast, select
-from jaxops.graph._kernels.shapes import integer, integers
-from jaxops.graph._values import Tensor, namespace, require
+from jaxops.graph.ir._nodes import Role
+from jaxops.graph.ir._values import Tensor, namespace, require
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._elementwise import cast, select
+from jaxops.graph.ops._shapes import integer, integers
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]

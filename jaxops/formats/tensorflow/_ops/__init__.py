@@ -22,7 +22,7 @@ from jaxops.formats.tensorflow._ops import (
     segments,
     signal,
 )
-from jaxops.graph._ir import Op
+from jaxops.graph.ir._nodes import Op
 
 OPS: dict[str, Op] = {
     **arithmetic.OPS,

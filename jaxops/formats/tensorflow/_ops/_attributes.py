@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxops.graph._kernels.choices import choose
+from jaxops.graph.ops._choices import choose
 
 FLOAT32, INT32, INT64 = np.dtype("float32"), np.dtype("int32"), np.dtype("int64")
 COMPLEX64 = np.dtype("complex64")

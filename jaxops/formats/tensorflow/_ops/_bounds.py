@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import cache
 
 from jaxops.formats.tensorflow._ops.indexing import OPS
-from jaxops.graph._ir import Node, Op
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Node, Op
+from jaxops.graph.ir._values import Tensor
 
 
 @cache

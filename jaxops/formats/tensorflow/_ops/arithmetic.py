@@ -10,12 +10,13 @@ from jax import lax
 from jax.scipy import special
 
 from jaxops.formats.tensorflow._ops._attributes import COMPLEX64, FLOAT32, INT64
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import elementwise, reductions
-from jaxops.graph._kernels.elementwise import binary, cast, divide, select, unary
-from jaxops.graph._kernels.layers import along, widen
-from jaxops.graph._kernels.shapes import integer
-from jaxops.graph._values import Tensor, canonical, is_floating, is_static
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, canonical, is_floating, is_static
+from jaxops.graph.ops import _elementwise as elementwise
+from jaxops.graph.ops import _reductions as reductions
+from jaxops.graph.ops._elementwise import binary, cast, divide, select, unary
+from jaxops.graph.ops._layers import along, widen
+from jaxops.graph.ops._shapes import integer
 
 # The name that NumPy and JAX both have for an op.
 _UNARY = {

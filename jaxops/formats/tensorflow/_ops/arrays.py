@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import INT32, channel_axis
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import indexing, shapes
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.shapes import integer, integers
-from jaxops.graph._values import Tensor, canonical, namespace
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, canonical, namespace
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._shapes import integer, integers
 
 
 def _shape(x: Tensor, *, out_type: np.dtype = INT32) -> np.ndarray:

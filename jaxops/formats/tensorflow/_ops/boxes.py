@@ -9,11 +9,11 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxops.formats.tensorflow._ops._attributes import INT32
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels import shapes
-from jaxops.graph._kernels.boxes import intersection_over_union, non_max_suppression
-from jaxops.graph._kernels.shapes import integer
-from jaxops.graph._values import Tensor, require
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor, require
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._boxes import intersection_over_union, non_max_suppression
+from jaxops.graph.ops._shapes import integer
 
 # Yellow, blue, red, lime, purple, olive, maroon, navy, aqua and fuchsia.
 _COLOURS = np.asarray(

@@ -6,8 +6,8 @@ import numpy as np
 from jax import lax
 
 from jaxops.formats.tensorflow._ops._attributes import INT32, PartialShape
-from jaxops.graph._ir import IDENTITY, Op, Role
-from jaxops.graph._values import Tensor, is_static, known
+from jaxops.graph.ir._nodes import IDENTITY, Op, Role
+from jaxops.graph.ir._values import Tensor, is_static, known
 
 
 def _describe(value: Tensor, count: int) -> str:

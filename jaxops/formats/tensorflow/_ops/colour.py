@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels.elementwise import divide_no_nan
-from jaxops.graph._kernels.layers import adjust_contrast
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._elementwise import divide_no_nan
+from jaxops.graph.ops._layers import adjust_contrast
 
 
 def _hue_and_range(rgb: Tensor) -> tuple[Tensor, Tensor, Tensor]:

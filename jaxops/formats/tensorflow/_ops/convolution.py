@@ -10,13 +10,14 @@ import numpy as np
 
 from jaxops import conv
 from jaxops.formats.tensorflow._ops._attributes import INT64, Integers, channel_axis
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import indexing, shapes
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._kernels.reductions import extremes
-from jaxops.graph._kernels.shapes import integers
-from jaxops.graph._values import Tensor, canonical, namespace
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, canonical, namespace
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._elementwise import cast
+from jaxops.graph.ops._reductions import extremes
+from jaxops.graph.ops._shapes import integers
 
 
 def _spatial(values: Sequence[Any], data_format: str, name: str, neutral: Any = 1) -> tuple:

@@ -8,9 +8,10 @@ import numpy as np
 from jaxops.formats.tensorflow._ops import layers
 from jaxops.formats.tensorflow._ops._attributes import channel_axis
 from jaxops.formats.tensorflow._ops.indexing import update_slice, with_masks
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels import reductions, shapes
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops import _reductions as reductions
+from jaxops.graph.ops import _shapes as shapes
 
 
 def _pull_back(function: Callable[[Tensor], Tensor]) -> Op:

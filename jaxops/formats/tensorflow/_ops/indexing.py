@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import INT32, INT64
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import indexing, shapes
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._kernels.shapes import integer
-from jaxops.graph._values import Tensor, is_static, namespace, require
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, is_static, namespace, require
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._elementwise import cast
+from jaxops.graph.ops._shapes import integer
 
 _IGNORES_BAD_INDICES = {"": False, "DEFAULT": False, "ERROR": False, "IGNORE": True}
 

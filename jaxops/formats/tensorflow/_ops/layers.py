@@ -11,10 +11,12 @@ from jaxops.formats.tensorflow._ops import convolution
 from jaxops.formats.tensorflow._ops._attributes import Integers, channel_axis
 from jaxops.formats.tensorflow._ops.arrays import mirror_pad
 from jaxops.formats.tensorflow._ops.resampling import resize_bilinear
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels import elementwise, indexing, layers
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops import _elementwise as elementwise
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _layers as layers
+from jaxops.graph.ops._choices import choose
 
 
 def _selu(x: Tensor) -> Tensor:

@@ -8,13 +8,14 @@ from jax import lax
 
 from jaxops import linalg
 from jaxops.formats.tensorflow._ops._attributes import INT32
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import matrices, shapes
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._kernels.layers import matmul, widen
-from jaxops.graph._kernels.shapes import integer, integers
-from jaxops.graph._values import Tensor, namespace
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ops import _matrices as matrices
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._elementwise import cast
+from jaxops.graph.ops._layers import matmul, widen
+from jaxops.graph.ops._shapes import integer, integers
 
 # Whether short diagonals above, and below, the main one are packed to the left.
 _ALIGNMENTS = {

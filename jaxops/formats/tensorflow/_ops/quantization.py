@@ -7,11 +7,11 @@ import numpy as np
 from jax import lax
 
 from jaxops.formats.tensorflow._ops._attributes import FLOAT32
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.elementwise import cast, clip
-from jaxops.graph._kernels.layers import along
-from jaxops.graph._values import Tensor
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._elementwise import cast, clip
+from jaxops.graph.ops._layers import along
 
 _ROUNDINGS = {"HALF_TO_EVEN": jnp.rint, "HALF_UP": lambda x: jnp.floor(x + 0.5)}
 

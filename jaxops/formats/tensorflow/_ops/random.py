@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import FLOAT32, INT32, INT64
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import shapes
-from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._kernels.layers import along
-from jaxops.graph._values import Tensor, canonical, namespace
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, canonical, namespace
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._elementwise import cast
+from jaxops.graph.ops._layers import along
 
 DrawKey = Callable[[], jax.Array]
 Sampler = Callable[..., Tensor]  # (key, shape, dtype, *the distribution's parameters)

@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxops import rnn
 from jaxops.formats.tensorflow._ops._attributes import choose
-from jaxops.graph._ir import Op, Role
-from jaxops.graph._kernels import indexing, shapes
-from jaxops.graph._values import Tensor, is_static
+from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._values import Tensor, is_static
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _shapes as shapes
 
 
 def _block_arguments(weights: tuple[Tensor, ...], use_peephole: bool) -> tuple[Tensor, ...]:

@@ -9,13 +9,14 @@ import numpy as np
 from jax import lax
 
 from jaxops.formats.tensorflow._ops._attributes import FLOAT32, INT32
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels import indexing, resize
-from jaxops.graph._kernels.choices import choose
-from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._kernels.layers import widen
-from jaxops.graph._kernels.shapes import integers
-from jaxops.graph._values import Tensor, namespace
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _resize as resize
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._elementwise import cast
+from jaxops.graph.ops._layers import widen
+from jaxops.graph.ops._shapes import integers
 
 
 def _axes(images: Tensor, size: Tensor) -> list[tuple[int, int, int]]:

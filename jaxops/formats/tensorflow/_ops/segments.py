@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import INT32, INT64
 from jaxops.formats.tensorflow._ops.indexing import scatter_into
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels import indexing, shapes
-from jaxops.graph._kernels.elementwise import cast, divide, is_integer
-from jaxops.graph._kernels.layers import along
-from jaxops.graph._values import Tensor, canonical, namespace, require
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor, canonical, namespace, require
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._elementwise import cast, divide, is_integer
+from jaxops.graph.ops._layers import along
 
 
 def _products(rows: Tensor, ids: Tensor, count: int) -> Tensor:

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import COMPLEX64, FLOAT32
-from jaxops.graph._ir import Op
-from jaxops.graph._kernels import indexing, shapes
-from jaxops.graph._kernels.elementwise import cast
-from jaxops.graph._values import Tensor, namespace
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ops import _indexing as indexing
+from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._elementwise import cast
 
 
 def _transform(

@@ -1,0 +1,1 @@
+"""Nodes, values, limits and errors: plain data."""

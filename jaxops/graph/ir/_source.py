@@ -1,0 +1,42 @@
+"""What a format's reader hands to the compiler."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from jaxops.graph.ir._nodes import Node, Ref, TensorSpec
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model file, read but not yet checked, pruned or structured.
+
+    Attributes:
+        format: A name for people, such as "TensorFlow SavedModel".
+        nodes: The top-level nodes, in any order. Frames are left flat and functions are inlined.
+        names: The tensors that a caller may name. `x` and `x:0` stand for each other unless both
+            are listed. Failing that, `x:k` is output k of the tensor named `x`.
+        inputs: The name that `Model.inputs` shows for each node whose role is `INPUT`.
+        outputs: The file's declared results, or else `unconsumed(nodes)`; keys of `names`.
+        specs: The shapes and dtypes that the file declares.
+        sequences: The inputs that take a list of arrays. Their specs are the elements'.
+        write: Saves the model at a path, with the given stored tensors replaced. They arrive in
+            the file's shapes and dtypes. It must leave an existing file alone if it fails.
+    """
+
+    format: str
+    nodes: Sequence[Node]
+    names: Mapping[str, Ref]
+    inputs: Mapping[Ref, str]
+    outputs: Sequence[str]
+    write: Callable[[Path, Mapping[str, np.ndarray]], None]
+    specs: Mapping[Ref, TensorSpec] = field(default_factory=dict)
+    sequences: Collection[Ref] = ()
+
+
+def unconsumed(nodes: Sequence[Node]) -> list[Node]:
+    """The nodes that no other node reads or waits for."""
+    needed = {name for node in nodes for name in node.needs}
+    return [node for node in nodes if node.name not in needed]

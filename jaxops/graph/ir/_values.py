@@ -1,0 +1,89 @@
+"""Values as ops see them.
+
+A NumPy array is *static*: it is known while tracing, so it can be a size. A JAX array is not.
+An op whose inputs are all static gives a static result, if that is small: at once where the op
+uses `namespace`, and otherwise because the evaluator runs it again outside the trace.
+"""
+
+import math
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxops.graph.ir._errors import DynamicShapeError
+from jaxops.graph.ir._limits import Limits, check_bytes
+from jaxops.graph.ir._nodes import Ref
+
+Tensor = Any  # a NumPy or JAX array; the two libraries' annotations do not mix
+Scope = dict[Ref, Any]  # the tensors and lists computed so far
+
+# Larger tensors are data, not sizes, and would bloat the compiled program as constants.
+STATIC_LIMIT = 16_384
+
+active_limits: ContextVar[Limits] = ContextVar("limits", default=Limits())  # noqa: B039 (frozen)
+
+
+def is_static(value: Any) -> bool:
+    return isinstance(value, (np.ndarray, np.generic))
+
+
+def is_floating(value: Tensor) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def is_numeric(value: Tensor) -> bool:
+    """Whether JAX can hold the value, which it cannot if that is text."""
+    return value.dtype.kind not in "OSUT"
+
+
+def known(value: Tensor) -> np.ndarray | None:
+    """The value as a NumPy array, or `None` under `jit` or `vmap`. It carries no gradient."""
+    if isinstance(value, jax.core.Tracer):
+        value = value.to_concrete_value()
+    return None if value is None else np.asarray(value)
+
+
+def require(value: Tensor, what: str = "an input") -> np.ndarray:
+    """The value as a NumPy array, for an op whose result's shape depends on it."""
+    result = known(value)
+    if result is None:
+        raise DynamicShapeError(f"a shape depends on the value of {what}, which is being traced")
+    return result
+
+
+def canonical(dtype: DTypeLike) -> np.dtype:
+    """The dtype that JAX computes in: 32 bits for 64, unless its 64-bit mode is on."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def narrow(array: np.ndarray) -> np.ndarray:
+    """The array in its `canonical` dtype. Integers saturate, so "to the end" still means that."""
+    if array.dtype.itemsize < 8 or array.dtype.kind not in "iufc":
+        return array
+    dtype = canonical(array.dtype)
+    if dtype != array.dtype and dtype.kind in "iu":
+        array = np.asarray(np.clip(array, np.iinfo(dtype).min, np.iinfo(dtype).max))
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def namespace(*arrays: Tensor, shape: Sequence[int] | None = None) -> Any:
+    """NumPy if all `arrays` are static and the result is small, and else `jax.numpy`.
+
+    Pass `shape` if the values of the inputs set the result's size, as for a fill or a tile: it is
+    checked against the limits before anything is allocated.
+    """
+    if shape is not None:
+        dtype = arrays[0].dtype if arrays else np.float32
+        check_bytes(active_limits.get(), shape, dtype, "the result")
+    if not all(is_static(array) for array in arrays):
+        return jnp
+    # Broadcasting or gathering can reach the product of the operands' sizes, but no more.
+    most = math.prod(int(n) for n in (shape if shape is not None else [a.size for a in arrays]))
+    return np if most <= STATIC_LIMIT else jnp

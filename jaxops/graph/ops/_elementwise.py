@@ -1,0 +1,111 @@
+"""Arithmetic, comparisons, casts and activations. Static operands give a static result."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxops.graph.ir._values import Tensor, canonical, is_floating, is_static, namespace
+
+
+def _apply(name: str, *operands: Tensor) -> Tensor:
+    with np.errstate(all="ignore"):  # inf and NaN are results, not mistakes
+        return getattr(namespace(*operands), name)(*operands)
+
+
+def unary(name: str) -> Callable[[Tensor], Tensor]:
+    """The function that NumPy and `jax.numpy` both call `name`."""
+    return lambda x: _apply(name, x)
+
+
+def binary(name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    """The function that NumPy and `jax.numpy` both call `name`. It broadcasts."""
+    return lambda x, y: _apply(name, x, y)
+
+
+def is_integer(x: Tensor) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.integer)
+
+
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """`x` in the `canonical` form of `dtype`. Floats are truncated towards zero."""
+    dtype = canonical(dtype)
+    if x.dtype.kind == "c" and dtype.kind not in "cb":
+        x = x.real
+    if is_static(x) and is_floating(x) and dtype.kind in "iu":
+        # XLA saturates, where NumPy's result is undefined.
+        limits = np.iinfo(dtype)
+        x = np.clip(np.nan_to_num(x.astype(float)), limits.min, np.nextafter(limits.max + 1.0, 0))
+    with np.errstate(all="ignore"):
+        return x.astype(dtype)
+
+
+def bitcast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """The same bytes as `dtype`. A change of width adds or removes a last axis."""
+    if canonical(dtype) != np.dtype(dtype):
+        raise ValueError(f"reading bits as {np.dtype(dtype)} needs JAX's 64-bit mode")
+    return lax.bitcast_convert_type(x, dtype)
+
+
+def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return _apply("where", condition, x, y)
+
+
+def add_n(*terms: Tensor) -> Tensor:
+    return functools.reduce(binary("add"), terms)
+
+
+def truncate_divide(x: Tensor, y: Tensor) -> Tensor:
+    """The quotient, rounded towards zero."""
+    if is_integer(x):
+        return _apply("floor_divide", x - _apply("fmod", x, y), y)
+    return _apply("trunc", _apply("divide", x, y))
+
+
+def divide(x: Tensor, y: Tensor) -> Tensor:
+    """Division as in C: exact for floats, and rounded towards zero for integers."""
+    return truncate_divide(x, y) if is_integer(x) else _apply("divide", x, y)
+
+
+def divide_no_nan(x: Tensor, y: Tensor) -> Tensor:
+    """`x / y`, but zero, with zero gradients, where `y` is zero."""
+    return jnp.where(y == 0, 0, x / jnp.where(y == 0, 1, y))
+
+
+def power(x: Tensor, y: Tensor) -> Tensor:
+    """`x ** y` in the dtype of `x`."""
+    if is_static(y) and y.ndim == 0 and y in (2, 3, 4) and not is_static(x):
+        return x ** int(y)  # multiplications are several times faster than the general power
+    return cast(_apply("power", x, y), x.dtype)
+
+
+def absolute(x: Tensor) -> Tensor:
+    """`|x|`, with a gradient of zero at zero, where JAX's is one."""
+    return x * _apply("sign", x) if is_floating(x) else _apply("abs", x)
+
+
+def maximum(x: Tensor, y: Tensor) -> Tensor:
+    """The larger, or NaN if either is. At a tie the whole gradient goes to `x`."""
+    return select((x >= y) | (x != x), x, y) if is_floating(x) else _apply("maximum", x, y)
+
+
+def minimum(x: Tensor, y: Tensor) -> Tensor:
+    """The smaller, or NaN if either is. At a tie the whole gradient goes to `x`."""
+    return select((x <= y) | (x != x), x, y) if is_floating(x) else _apply("minimum", x, y)
+
+
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    """`x` held to `low` and then to `high`. A value on a bound keeps its gradient."""
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def relu6(x: Tensor) -> Tensor:
+    return jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x))
+
+
+def leaky_relu(x: Tensor, alpha: Tensor | float) -> Tensor:
+    return jnp.where(x > 0, x, x * alpha)

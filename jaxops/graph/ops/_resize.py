@@ -1,0 +1,123 @@
+"""Resampling, one axis at a time. Positions and weights are static, so it is all gathers."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._layers import along, widen
+
+Filter = Callable[[np.ndarray], np.ndarray]  # from a distance, never negative, to a weight
+
+_ROUNDINGS = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+}
+
+
+def check_resized(x: Tensor, lengths: dict[int, int]) -> None:
+    """Raises unless `x` can be given these `lengths` by axis. Call it before `positions`."""
+    if any(length < 0 for length in lengths.values()):
+        raise ValueError(f"cannot resize to the sizes {list(lengths.values())}")
+    namespace(x, shape=[lengths.get(axis, size) or 1 for axis, size in enumerate(x.shape)])
+
+
+def positions(old: int, new: int, convention: str, scale: float | None = None) -> np.ndarray:
+    """Where each of `new` samples lies among `old` ones.
+
+    Args:
+        convention: One of ONNX's names for a coordinate transformation.
+        scale: The factor that `new` was rounded down from. Without it the arithmetic is
+            TensorFlow's, in float32, which decides the nearest sample at a tie.
+    """
+    real = np.float32 if scale is None else np.float64
+    index = np.arange(new, dtype=real)
+    exact = real(new if scale is None else old * scale)
+
+    def stretch(at: np.ndarray) -> np.ndarray:
+        return at * (real(old) / max(exact, 1)) if scale is None else at / scale
+
+    match convention:
+        case "asymmetric":
+            return stretch(index)
+        case "half_pixel":
+            return stretch(index + 0.5) - 0.5
+        case "tf_half_pixel_for_nn":
+            return stretch(index + 0.5)
+        case "pytorch_half_pixel":
+            return stretch(index + 0.5) - 0.5 if new > 1 else np.zeros_like(index)
+        case "half_pixel_symmetric":
+            return stretch(index + 0.5) - 0.5 + old / 2 * (1 - new / exact)
+        case "align_corners":
+            return index * (real(old - 1) / (exact - 1)) if exact > 1 else np.zeros_like(index)
+    raise ValueError(f"the coordinate convention {convention!r} is unknown")
+
+
+def nearest(x: Tensor, axis: int, at: np.ndarray, rounding: str = "floor") -> Tensor:
+    """The samples nearest to the positions `at`. `rounding` is one of ONNX's nearest modes."""
+    rounded, old = choose("the rounding", rounding, _ROUNDINGS)(at.astype(float)), x.shape[axis]
+    indices = np.clip(rounded, 0, old - 1).astype(np.int32)
+    if old and np.array_equal(indices, np.arange(old).repeat(len(at) // old)):
+        return jnp.repeat(x, len(at) // old, axis)  # its gradient is a sum, and not a scatter
+    return jnp.take(x, indices, axis, mode="clip")
+
+
+def triangle(distance: np.ndarray) -> np.ndarray:
+    """Linear interpolation. Its radius is 1."""
+    return np.maximum(1 - distance, 0)
+
+
+def cubic(a: float) -> Filter:
+    """Keys' cubic convolution with the coefficient `a`. Its radius is 2."""
+
+    def weight(d: np.ndarray) -> np.ndarray:
+        inner, outer = ((a + 2) * d - (a + 3)) * d * d + 1, ((d - 5) * d + 8) * d * a - 4 * a
+        return np.where(d <= 1, inner, np.where(d < 2, outer, 0))
+
+    return weight
+
+
+def interpolate(
+    x: Tensor,
+    axis: int,
+    at: np.ndarray,
+    kernel: Filter = triangle,
+    radius: float = 1,
+    *,
+    stretch: float = 1,
+    exclude_outside: bool = False,
+) -> Tensor:
+    """`x` filtered at the positions `at`, in float32 at least. Each sample's weights sum to one.
+
+    Args:
+        stretch: Widens the filter. To antialias, it is `max(1, old / new)`.
+        exclude_outside: Drops the taps beyond an edge, which otherwise repeat the edge.
+    """
+    reach = math.ceil(radius * stretch)
+    namespace(at, shape=[max(len(at), 1), 2 * reach])
+    taps = np.floor(at).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
+    weights = kernel(np.abs(taps - at[:, None]) / stretch)
+    if exclude_outside:
+        weights = np.where((taps >= 0) & (taps < x.shape[axis]), weights, 0)
+    total = weights.sum(axis=1, keepdims=True)
+    return weighted_taps(x, axis, taps, weights / np.where(total == 0, 1, total))
+
+
+def weighted_taps(x: Tensor, axis: int, taps: np.ndarray, weights: np.ndarray) -> Tensor:
+    """Sample `i` along `axis` is the sum over `k` of `weights[i, k] * x[taps[i, k]]`."""
+    x, axis = widen(x), axis % x.ndim
+    taps, weights = np.clip(taps, 0, x.shape[axis] - 1).astype(np.int32), weights.astype(x.dtype)
+    if taps.shape[1] > 4:
+        check_resized(x, {axis: taps.size})
+        picked = jnp.take(x, taps, axis, mode="clip")
+        return jnp.sum(picked * along(weights, axis, x.ndim), axis + 1)
+    # A few separate gathers fuse with their sum; one large gather is written to memory.
+    return sum(
+        jnp.take(x, tap, axis, mode="clip") * along(weight, axis, x.ndim)
+        for tap, weight in zip(taps.T, weights.T)
+    )

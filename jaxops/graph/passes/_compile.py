@@ -1,0 +1,150 @@
+"""From a file's nodes to a checked program for the outputs that were asked for."""
+
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxops.graph.ir._errors import ModelError, unsupported
+from jaxops.graph.ir._limits import Limits
+from jaxops.graph.ir._names import find
+from jaxops.graph.ir._nodes import INPUT, Graph, Node, Op, Ref, Role, TensorSpec, rewire, walk
+from jaxops.graph.ir._source import Source
+from jaxops.graph.passes._simplify import simplify
+from jaxops.graph.passes._structure import check_size, structure, unconditional
+from jaxops.graph.passes._variables import thread_variables
+
+Overrides = Mapping[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Input:
+    """A tensor that the caller feeds, or may feed if it is `optional`."""
+
+    name: str
+    ref: Ref
+    spec: TensorSpec
+    optional: bool
+    sequence: bool
+
+
+@dataclass(frozen=True)
+class Program:
+    """A structured graph whose results are the `outputs` and then the `assigned` variables.
+
+    Attributes:
+        inputs: By the tensor of the file that each stands for.
+        outputs: What the file declares about each, by the name that was asked for.
+    """
+
+    graph: Graph
+    inputs: Mapping[Ref, Input]
+    outputs: Mapping[str, TensorSpec]
+    assigned: tuple[str, ...]
+
+
+def compile_program(
+    source: Source,
+    outputs: Iterable[str] | None,
+    inputs: Iterable[str] | None,
+    overrides: Overrides,
+    limits: Limits,
+) -> Program:
+    """Prunes and structures the source. Its ops may still be missing: see `check_ops`."""
+    check_size(source.nodes, limits)
+    asked = {name: find(name, source.names) for name in _names(outputs, source.outputs)}
+    names = {**source.inputs, **{find(name, source.names): name for name in _names(inputs, ())}}
+    cuts = {ref: Ref(f"{names[ref]} (input)") for ref in names if ref not in source.inputs}
+    fed = (Node(ref.node, "Input", INPUT) for ref in cuts.values())
+    graph = Graph((*_override(source.nodes, overrides), *fed), tuple(asked.values()))
+    if cuts:
+        graph = rewire(graph, lambda ref: cuts.get(ref, ref))
+    results = dict(zip(asked, graph.results))
+    if outputs is None and (outer := unconditional(graph.nodes, graph.results, limits)):
+        results = {name: ref for name, ref in results.items() if ref in outer}
+    if not results:
+        raise ModelError("The model has no outputs. Name some with `outputs=`.")
+
+    graph = simplify(structure(graph.nodes, list(results.values()), limits))
+    graph, assigned = thread_variables(graph)
+    defaults = {node.name: bool(node.inputs) for node in graph.nodes if node.role is Role.INPUT}
+    needed = {
+        ref: Input(
+            name,
+            fed,
+            source.specs.get(ref, TensorSpec()),
+            defaults[fed.node],
+            ref in source.sequences,
+        )
+        for ref, name in names.items()
+        if (fed := cuts.get(ref, ref)).node in defaults
+    }
+    specs = {name: source.specs.get(asked[name], TensorSpec()) for name in results}
+    return Program(graph, needed, specs, tuple(assigned))
+
+
+def _names(given: Iterable[str] | None, default: Iterable[str]) -> Iterable[str]:
+    return default if given is None else [given] if isinstance(given, str) else given
+
+
+def _override(nodes: Iterable[Node], overrides: Overrides) -> tuple[Node, ...]:
+    if not overrides:
+        return tuple(nodes)
+    replaced = []
+    for node in nodes:
+        if node.graphs:
+            graphs = (replace(g, nodes=_override(g.nodes, overrides)) for g in node.graphs)
+            node = replace(node, graphs=tuple(graphs))
+        elif node.op_type in overrides and node.role not in (Role.STORED, Role.INPUT):
+            op = Op(overrides[node.op_type], node.op.static if node.op else ())
+            node = replace(node, op=op, attrs=_accepted(op.function, node.attrs))
+        replaced.append(node)
+    return tuple(replaced)
+
+
+def _accepted(function: Callable[..., Any], attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The attributes that a user's function takes. It need not name those it does not use."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return attrs
+    return {name: value for name, value in attrs.items() if name in parameters}
+
+
+def missing_ops(graph: Graph) -> dict[str, list[str]]:
+    """Each op type that jaxops lacks, with the nodes that use it."""
+    missing = defaultdict(list)
+    for node in walk(graph.nodes):
+        if node.op is None and not node.problem:
+            missing[node.op_type].append(node.name)
+    return dict(missing)
+
+
+def check_ops(graph: Graph) -> None:
+    """Raises unless every node has an op that takes its inputs and attributes."""
+    if missing := missing_ops(graph):
+        raise unsupported(missing)
+    for node in walk(graph.nodes):
+        problem = node.problem
+        if (
+            node.op
+            and not problem
+            and node.role not in (Role.STORED, Role.INPUT)
+            and not node.graphs
+        ):
+            keywords = (*node.attrs, *["draw_key"] * (node.role is Role.RANDOM))
+            problem = _mismatch(node.op.function, len(node.inputs), keywords)
+        if problem:
+            raise ModelError(f"Node {node.name!r} ({node.op_type!r}): {problem.rstrip('.')}.")
+
+
+@functools.lru_cache(maxsize=4096)
+def _mismatch(function: Callable[..., Any], inputs: int, keywords: tuple[str, ...]) -> str | None:
+    try:
+        inspect.signature(function).bind(*range(inputs), **dict.fromkeys(keywords))
+    except TypeError as error:
+        return f"the op does not take {inputs} input(s) and attributes {list(keywords)}: {error}"
+    except ValueError:  # a builtin that has no signature
+        pass
+    return None

@@ -1,0 +1,122 @@
+"""Sorts a program's stored tensors into weights, state and static constants."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.graph.ir._errors import ModelError, unknown_name
+from jaxops.graph.ir._limits import Limits, check_bytes
+from jaxops.graph.ir._names import spelling
+from jaxops.graph.ir._nodes import Graph, Kind, Ref, Role, Stored
+from jaxops.graph.ir._order import reachable
+from jaxops.graph.ir._values import STATIC_LIMIT, Tensor, is_floating, is_numeric, narrow
+from jaxops.graph.passes._simplify import Dataflow
+
+Trainable = Iterable[str] | Callable[[str], bool] | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A program's stored tensors by name, in the dtypes that JAX computes in."""
+
+    params: dict[str, jax.Array]
+    state: dict[str, jax.Array]
+    constants: dict[str, np.ndarray]
+    stored: dict[str, Stored]
+    refs: dict[str, Ref]
+    file_dtypes: set[np.dtype] = field(default_factory=set)
+
+
+def read_weights(
+    graph: Graph, assigned: Iterable[str], trainable: Trainable, limits: Limits
+) -> Weights:
+    """Reads what the graph needs, one tensor at a time so that no second copy builds up."""
+    nodes = [node for node in graph.nodes if node.role is Role.STORED and not node.problem]
+    stored = {node.attrs["stored"].name: node.attrs["stored"] for node in nodes}
+    weights = Weights({}, {}, {}, stored, {n.attrs["stored"].name: Ref(n.name) for n in nodes})
+    named = _named(trainable, stored)
+    sizes, assigned, total = _size_sources(graph), set(assigned), 0
+    for name, tensor in stored.items():
+        value = tensor.read()
+        total += value.nbytes
+        check_bytes(limits, [total], np.uint8, f"With {name!r}, what the model stores")
+        weights.file_dtypes.add(value.dtype)
+        value = narrow(value)
+        is_size = weights.refs[name] in sizes and name not in assigned
+        numeric = is_numeric(value)
+        variable = numeric and not is_size and tensor.kind is not Kind.CONSTANT
+        if named is not None:
+            trained = name in named
+            if trained and not jnp.issubdtype(value.dtype, jnp.inexact):
+                raise ModelError(f"{name!r} holds {value.dtype}, so it cannot be trainable.")
+        elif callable(trainable):
+            trained = variable and is_floating(value) and trainable(name)
+        else:
+            trained = variable and is_floating(value) and tensor.kind is Kind.WEIGHT
+        if trained:
+            weights.params[name] = jax.device_put(value)
+        elif variable or name in assigned or (numeric and value.size > STATIC_LIMIT):
+            weights.state[name] = jax.device_put(value)
+        else:
+            weights.constants[name] = value
+    return weights
+
+
+def _named(trainable: Trainable, stored: Mapping[str, Stored]) -> set[str] | None:
+    if trainable is None or callable(trainable):
+        return None
+    names = [trainable] if isinstance(trainable, str) else trainable
+    return {weight_name(name, stored) for name in names}
+
+
+def weight_name(name: str, names: Mapping[str, object]) -> str:
+    """The key of `names` that a caller means."""
+    if (listed := spelling(name, names)) is None:
+        raise unknown_name("weight", name, names)
+    return listed
+
+
+def _size_sources(graph: Graph) -> set[Ref]:
+    """The tensors that some size, axis or flag is computed from without any input's values.
+
+    A size that an input also feeds cannot be static anyway, so the weights behind it stay weights.
+    """
+    flow = Dataflow(graph)
+
+    def sources(ref: Ref) -> Iterable[Ref]:
+        node = flow.nodes.get(ref.node)
+        return () if node and node.role is Role.SHAPE else flow.sources(ref)
+
+    sizes = [r for n in flow.nodes.values() for k in n.static_inputs if (r := n.inputs[k])]
+    readers, fed = defaultdict(list), []
+    for ref in reachable(sizes, sources):
+        node = flow.nodes.get(ref.node)
+        if node and node.role in (Role.INPUT, Role.RANDOM):
+            fed.append(ref)
+        for source in sources(ref):
+            readers[source].append(ref)
+    varying = reachable(fed, readers.__getitem__)
+    return reachable((ref for ref in sizes if ref not in varying), sources)
+
+
+def changed_tensors(weights: Weights, values: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """Those of `values` that differ from the file, in its dtypes. Equal elements keep all bits."""
+    changed = {}
+    for name, value in values.items():
+        old, new = weights.stored[name].read(), np.asarray(value)
+        if new.shape != old.shape:
+            raise ModelError(f"{name!r} has shape {old.shape} in the model; got {new.shape}.")
+        loaded = old if new.dtype == old.dtype else narrow(old)
+        same = np.all(_bytes(new.astype(loaded.dtype)) == _bytes(loaded), axis=-1)
+        if not same.all():
+            changed[name] = np.where(same.reshape(old.shape), old, new.astype(old.dtype))
+    return changed
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return np.frombuffer(array.tobytes(), np.uint8).reshape(math.prod(array.shape), array.itemsize)

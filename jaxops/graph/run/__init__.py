@@ -1,0 +1,1 @@
+"""A graph as JAX code: the evaluator, loops, branches and lists."""

@@ -1,0 +1,321 @@
+"""Lowers a loop node to a scan, to `control.while_loop`, or as a last resort to Python."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops import control
+from jaxops._schedules.recurrence import Multiply, Recurrence, scan
+from jaxops._sharding import varying_like
+from jaxops.graph.ir._errors import DynamicShapeError
+from jaxops.graph.ir._limits import check_nodes
+from jaxops.graph.ir._lists import TensorList, all_static, describe
+from jaxops.graph.ir._nodes import Graph, Node, Op, Ref, Role, contains
+from jaxops.graph.ir._values import Scope, Tensor, is_floating, is_static, known
+from jaxops.graph.run._clock import Clock, Timetable
+from jaxops.graph.run._loop_lists import written_lists
+
+if TYPE_CHECKING:
+    from jaxops.graph.run._evaluate import Evaluator
+
+State = dict[int, Any]  # carried values by position
+
+
+def run_loop(evaluator: "Evaluator", node: Node, scope: Scope) -> list[Any]:
+    condition, body = node.graphs
+    values = [scope[ref] for ref in node.operands[: len(node.inputs)]]
+    going = _truth(evaluator.at_step(0).call(condition, scope, values)[0])
+    if is_static(going) and not going:
+        return values
+    try:
+        return _CompiledLoop(evaluator, node, scope, values, going).run()
+    except DynamicShapeError as error:
+        obstacle = error
+    # Shapes change from step to step, so each step is run, or traced, by itself.
+    step = 0
+    while (verdict := known(going)) is not None:
+        if not verdict:
+            return values
+        values = evaluator.at_step(step).call(body, scope, values)
+        step += 1
+        check_nodes(evaluator.limits, step * (1 + len(body.nodes)), "unrolled, the loop")
+        going = _truth(evaluator.at_step(step).call(condition, scope, values)[0])
+    raise obstacle
+
+
+def _truth(predicate: Tensor) -> Tensor:
+    if predicate.size != 1:
+        raise ValueError(f"the condition must be one value, but has shape {predicate.shape}")
+    return predicate.reshape(()).astype(bool)
+
+
+def _as_jax(state: State) -> State:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), state)
+
+
+def _select(chosen: Tensor, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(chosen, a, b), if_true, if_false)
+
+
+def _differentiable_if(chosen: Tensor, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer) and is_floating(value):
+        return jnp.where(chosen, value, lax.stop_gradient(value))
+    return value
+
+
+def _product(node: Node, operands: tuple[Tensor, ...], weight: Tensor) -> Tensor:
+    return (node.op or Op()).function(operands[0], weight, *operands[1:], **node.attrs)
+
+
+class _CompiledLoop:
+    """One loop at one set of shapes. Raises `DynamicShapeError` if those do not stay fixed."""
+
+    def __init__(
+        self, evaluator: "Evaluator", node: Node, outer: Scope, initial: list[Any], starts: Tensor
+    ) -> None:
+        self._initial = initial
+        self._scope = {ref: outer[ref] for graph in node.graphs for ref in graph.captures}
+        if not is_static(starts):
+            # Work is done ahead of the loop, and its NaNs must not leak out of a loop of no steps.
+            self._scope = jax.tree.map(lambda v: _differentiable_if(starts, v), self._scope)
+            evaluator = replace(evaluator, speculative=True)
+        self._evaluator = evaluator if contains(node, Role.RANDOM) else replace(evaluator, key=None)
+        self._condition, self._body = map(self._hoist_invariants, node.graphs)
+        self._clock = Clock(self._evaluator, self._condition, self._body, initial, self._scope)
+        self._lists = written_lists(self._condition, self._body, initial, self._clock)
+
+    def _hoist_invariants(self, graph: Graph) -> Graph:
+        """Runs once the nodes that every step would repeat, and gives the graph of the others."""
+        varying = []
+        names = set(graph.parameters)
+        for node in graph.nodes:
+            if any(ref.node in names for ref in node.operands) or contains(node, Role.RANDOM):
+                varying.append(node)
+                names.add(node.name)
+            else:
+                self._evaluator.run([node], self._scope)
+        return replace(graph, nodes=tuple(varying))
+
+    def run(self) -> list[Any]:
+        reads = [node for node in self._body.nodes if self._reads_by_counter(node)]
+        timetable = self._clock.run_ahead(self._indices(reads), self._evaluator.max_steps or 0)
+        steps, sizes = self._extent(timetable)
+        stacked = {} if steps is None else self._stacked_writes(timetable, steps)
+        rows = {} if steps is None else self._read_ahead(reads, timetable, steps)
+        state = self._carry(sizes, stacked, rows)
+
+        if steps is not None and (timetable.exact or stacked or rows):
+            state, outputs, live = self._scan(state, rows, stacked, steps, timetable.exact)
+            for k, output in outputs.items():
+                positions = self._lists[k].positions(timetable, steps)
+                state[k] = self._lists[k].filled(sizes[k], positions, output, live)
+        else:
+            state = self._while(state, steps)
+        for k, size in sizes.items():
+            state[k] = replace(state[k], size=size, growable=self._initial[k].growable)
+        for k, name in enumerate(self._body.parameters):
+            if timetable.exact and steps is not None and Ref(name) in self._clock.start:
+                state[k] = np.asarray(timetable.values[Ref(name)][steps])
+        return [state[k] for k in range(len(self._initial))]
+
+    def _reads_by_counter(self, node: Node) -> bool:
+        if node.role not in (Role.LIST_READ, Role.SELECT) or node.inputs[0] not in self._scope:
+            return False
+        timed = all(map(self._clock.tells, node.inputs[1:]))
+        return timed and not self._clock.tells(Ref(node.name))
+
+    def _indices(self, reads: Sequence[Node]) -> dict[Ref, int | None]:
+        """The list indices that the counters give, each with the length that bounds it."""
+        indices: dict[Ref, int | None] = {}
+        for written in self._lists.values():
+            size = None if written.initial.growable else written.initial.size
+            indices |= {ref: indices.get(ref) if size is None else size for ref in written.indices}
+        for node in reads:
+            if node.role is Role.LIST_READ:
+                size = self._scope[node.operands[0]].size
+                indices[node.operands[1]] = size if isinstance(size, int) else None
+        return indices
+
+    def _extent(self, timetable: Timetable) -> tuple[int | None, dict[int, int]]:
+        """The most steps to take, and the final lengths of the lists that it fixes."""
+        bound, limit = timetable.bound, self._evaluator.max_steps
+        sizes = {k: written.size_after(timetable, bound) for k, written in self._lists.items()}
+        growing = [k for k, size in sizes.items() if size != self._initial[k].size]
+        if growing and not timetable.exact:
+            if limit is not None:
+                for k in growing:
+                    padded = self._lists[k].size_after(timetable, limit)
+                    sizes[k] = max(self._initial[k].size, limit) if padded is None else padded
+                bound = limit if bound is None else min(bound, limit)
+            elif any(self._lists[k].writes for k in growing):
+                raise DynamicShapeError(
+                    "a list grows for a number of steps that depends on values being traced "
+                    "(`max_steps` fixes it)"
+                )
+        return bound, {k: size for k, size in sizes.items() if size is not None}
+
+    def _stacked_writes(self, timetable: Timetable, steps: int) -> dict[int, Node]:
+        """The writes that can be a scan's outputs: carrying the list would be quadratic."""
+        return {
+            k: written.writes[0]
+            for k, written in self._lists.items()
+            if written.writes
+            and written.write_only
+            and len(np.unique(written.positions(timetable, steps))) == steps
+        }
+
+    def _read_ahead(self, reads: Sequence[Node], timetable: Timetable, steps: int) -> Scope:
+        """What `reads` give at every step, to be a scan's inputs."""
+        rows = {}
+        counters = {ref: timetable.values[ref][:steps] for ref in self._clock.start}
+        for node in reads:
+            source = self._scope[node.operands[0]]
+            if node.role is Role.LIST_READ:
+                positions = timetable.values[node.operands[1]][:steps]
+                rows[Ref(node.name)] = source.gather(positions.reshape(steps))
+                continue
+
+            def select(counters: Scope, node: Node = node) -> Tensor:
+                scope = self._scope | self._clock.evaluate(counters, node.operands[1:])
+                self._evaluator.run([node], scope)
+                return scope[Ref(node.name)]
+
+            try:
+                size = jax.eval_shape(jax.vmap(select), counters).size
+            except DynamicShapeError:  # as for x[t : t + 1], whose length needs the value of t
+                parts = [
+                    select({r: np.asarray(v[k]) for r, v in counters.items()}) for k in range(steps)
+                ]
+                rows[Ref(node.name)] = TensorList.of(parts).stack()
+                continue
+            # Parts that overlap would take more memory stacked than the loop ever needs.
+            if size <= 2 * source.size:
+                rows[Ref(node.name)] = jax.vmap(select)(counters)
+        return rows
+
+    def _carry(self, sizes: dict[int, int], stacked: dict[int, Node], rows: Scope) -> State:
+        """The values to carry, with each list in the one buffer that it will need."""
+        state = {k: value for k, value in enumerate(self._initial) if k not in stacked}
+        buffered = [k for k in sizes if k in state]
+        likes = {k: state[k].element_type() for k in buffered}
+        if unwritten := [k for k in buffered if likes[k] is None]:
+            blank = {k: replace(state[k], size=sizes[k], growable=False) for k in unwritten}
+            probe = (
+                state
+                | blank
+                | {
+                    k: self._lists[k].as_carry(sizes[k], likes[k])
+                    for k in buffered
+                    if k not in blank
+                }
+            )
+            first = {ref: row[0] for ref, row in rows.items()}
+            after = jax.eval_shape(lambda s: self._step(s, 0, first, stacked)[0], probe)
+            likes |= {k: after[k].element_type() for k in unwritten}
+        state |= {k: self._lists[k].as_carry(sizes[k], likes[k]) for k in buffered}
+        return varying_like(_as_jax(state), self._scope)
+
+    def _scope_at(self, state: State) -> Scope:
+        return self._scope | {Ref(self._body.parameters[k]): value for k, value in state.items()}
+
+    def _test(self, state: State, step: Tensor) -> Tensor:
+        scope = self._scope_at(state)
+        self._evaluator.at_step(step).run(self._condition.nodes, scope)
+        return _truth(scope[self._condition.results[0]])
+
+    def _step(
+        self, state: State, step: Tensor, row: Scope, stacked: dict[int, Node]
+    ) -> tuple[State, State]:
+        """The next state, and the values of the `stacked` writes."""
+        scope = self._scope_at(state) | row
+        done = {*(ref.node for ref in row), *(node.name for node in stacked.values())}
+        self._evaluator.at_step(step).run(
+            (n for n in self._body.nodes if n.name not in done), scope
+        )
+        written = {k: scope[node.operands[-1]] for k, node in stacked.items()}
+        return {k: scope[self._body.results[k]] for k in state}, written
+
+    def _conform(self, state: State, following: State) -> State:
+        """The next state in the form of this one."""
+        for k, old in state.items():
+            new = following[k]
+            if isinstance(old, TensorList) and isinstance(new, TensorList):
+                new = replace(new if old.buffer is None else new.dense(), element=old.element)
+            if describe(old) != describe(new):
+                raise DynamicShapeError(
+                    f"{self._body.parameters[k]!r} changes from {describe(old)} to {describe(new)} "
+                    "in a loop whose condition is being traced"
+                )
+            following[k] = new
+        return varying_like(_as_jax(following), state)
+
+    def _while(self, state: State, steps: int | None) -> State:
+        def advance(carry: tuple[State, Tensor]) -> tuple[State, Tensor]:
+            state, step = carry
+            return self._conform(state, self._step(state, step, {}, {})[0]), step + 1
+
+        start = (state, jnp.int32(0))
+        return control.while_loop(lambda c: self._test(*c), advance, start, max_steps=steps)[0]
+
+    def _scan(
+        self, start: State, rows: Scope, stacked: dict[int, Node], steps: int, exact: bool
+    ) -> tuple[State, State, Tensor | None]:
+        """The last state, the stacked writes and, unless `exact`, which steps were really taken."""
+        if steps == 0:
+            raise DynamicShapeError("the loop's first step falls outside a list")
+        first = None if exact else lax.stop_gradient((start, {r: v[0] for r, v in rows.items()}))
+
+        products = [node for node in self._body.nodes if self._multiplies_by_weight(node)]
+
+        def advance(multiply: Multiply, captured: Any, carry: tuple[Any, ...], row: Scope) -> Any:
+            (arrays, key, first), (state, step, live) = captured, carry
+            loop = self._rebound(arrays, key, products, multiply)
+            given = state
+            if not exact:
+                # Past the end the first step is repeated and dropped: it is known to be finite,
+                # and unlike a conditional it lets the weights' gradient leave the loop.
+                live = live & loop._test(state, step)
+                given, row = _select(live, (state, row), first)
+            following, written = loop._step(given, step, row, stacked)
+            following = self._conform(state, following)
+            if not exact:
+                following = _select(live, following, state)
+            return (following, step + 1, live), (written, live)
+
+        functions = tuple(partial(_product, node) for node in products)
+        arrays = {ref: value for ref, value in self._scope.items() if not all_static(value)}
+        (state, _, _), (outputs, live) = scan(
+            Recurrence(advance, functions, steps),
+            {},
+            [self._scope[node.operands[1]] for node in products],
+            (arrays, self._evaluator.key, first),
+            (start, jnp.int32(0), None if exact else varying_like(True, start)),
+            rows,
+        )
+        return state, outputs, live
+
+    def _multiplies_by_weight(self, node: Node) -> bool:
+        if node.role is not Role.PRODUCT or node.static_inputs or len(node.inputs) < 2:
+            return False
+        return node.inputs[1] is not None and isinstance(self._scope.get(node.inputs[1]), jax.Array)
+
+    def _rebound(
+        self, arrays: Scope, key: Tensor, products: Sequence[Node], multiply: Multiply
+    ) -> Self:
+        """This loop on other arrays, with `multiply` in place of its `products`."""
+        routed = {
+            node: replace(node, op=Op(lambda x, _, *rest, k=k: multiply(k, (x, *rest))), attrs={})
+            for k, node in enumerate(products)
+        }
+        loop = copy.copy(self)
+        loop._scope, loop._evaluator = self._scope | arrays, replace(self._evaluator, key=key)
+        loop._body = replace(self._body, nodes=tuple(routed.get(n, n) for n in self._body.nodes))
+        return loop

@@ -1,0 +1,1 @@
+"""The op classes and their configurations. They hold arguments, and no maths."""

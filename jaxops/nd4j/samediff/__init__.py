@@ -1,0 +1,1 @@
+"""`SameDiff`: its variables, its namespaces, and how it runs and is stored."""

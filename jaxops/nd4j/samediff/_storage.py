@@ -1,0 +1,85 @@
+"""A `SameDiff` to and from the plain data of its file."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxops.formats.samediff._graph import Operation, SameDiffGraph
+from jaxops.graph.ir._errors import ModelError
+from jaxops.nd4j._errors import IllegalStateException
+from jaxops.nd4j._types import VariableType
+from jaxops.nd4j.ops._custom_op import DynamicCustomOp
+from jaxops.nd4j.samediff._runner import Runner
+from jaxops.nd4j.training._training_config import TrainingConfig
+
+
+def export(sd: Runner, *, with_updater: bool) -> SameDiffGraph:
+    graph, config = sd._export(sd._forward_ops()), sd._training_config
+    if unsaved := [name for name in sd.getLossVariables() if name not in graph.variables]:
+        raise IllegalStateException(
+            f"Loss {unsaved[0]!r} is computed from gradient ops, which are never saved."
+        )
+    states = {
+        variable.name(): {
+            key: np.asarray(value, variable.dataType().dtype) for key, value in state.items()
+        }
+        for variable, state in sd._updater_state.items()
+        if with_updater and config and variable.getVariableType() is VariableType.VARIABLE
+    }
+    text = config.toJson() if config else None
+    return replace(
+        graph, loss_variables=sd.getLossVariables(), training_config=text, updater_state=states
+    )
+
+
+def restore(sd: Runner, graph: SameDiffGraph, *, with_updater: bool) -> None:
+    try:
+        for record in graph.variables.values():
+            variable = sd._add_variable(record.name, VariableType(record.kind), record.dtype)
+            variable._shape, variable._after = record.shape, record.after
+            if record.value is not None:
+                variable._store(record.value)
+        first_outputs = {op.name: op.outputs[0] for op in graph.operations if op.outputs}
+        for operation in graph.operations:
+            _restore_op(sd, operation, first_outputs)
+        sd.setLossVariables(graph.loss_variables)
+        if graph.training_config:
+            sd.setTrainingConfig(TrainingConfig.fromJson(graph.training_config))
+        if with_updater:
+            for name, state in graph.updater_state.items():
+                _restore_state(sd, name, state)
+    except (ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise ModelError(f"The SameDiff file is damaged: {error}") from error
+
+
+def _restore_op(sd: Runner, operation: Operation, first_outputs: Mapping[str, str]) -> None:
+    op = DynamicCustomOp._classes.get(operation.op_name, DynamicCustomOp)()
+    op._restore(operation)
+    op.setOwnName(operation.name)
+    sd.addArgsFor(operation.inputs, op)
+    awaited = (
+        name if sd.hasVariable(name) else first_outputs.get(name) for name in operation.after
+    )
+    op._after = [sd._find(name) for name in awaited if name is not None]
+    op._results = [sd._find(name) for name in operation.outputs]
+    for variable in op._results:
+        variable._producer = op
+
+
+def _restore_state(sd: Runner, name: str, state: Mapping[str, Any]) -> None:
+    config, variable = sd._training_config, sd._find(name)
+    if config is None or variable._value is None:
+        raise ValueError(
+            f"it has updater state for {name!r}, but no training configuration or no value"
+        )
+    if "updater" not in config._unread and state.keys() != set(config.updater._keys):
+        raise ValueError(
+            f"the updater state of {name!r} has the keys {list(state)}, "
+            f"not {list(config.updater._keys)}"
+        )
+    shape, dtype = variable._value.shape, variable.dataType().dtype
+    sd._updater_state[variable] = {
+        key: value.reshape(shape).astype(dtype) for key, value in state.items()
+    }

@@ -1,0 +1,1 @@
+"""Fitting a graph: its configuration, updaters and weight schemes."""
