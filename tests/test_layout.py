@@ -1,6 +1,7 @@
 """The package keeps its import direction and its public names."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import subprocess
@@ -13,6 +14,7 @@ PACKAGE = Path(jaxops.__file__).parent
 PUBLIC_NAMES = Path(__file__).with_name("public_names.txt")
 LAYERS = [
     {"_arrays", "_checks", "_sharding", "_tracing"},
+    {"_native"},
     {"_schedules"},
     {"_conv", "_rnn", "control", "conv", "init", "linalg", "rnn"},
     {"graph"},
@@ -21,6 +23,7 @@ LAYERS = [
     {"__init__", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+GRAPH_FOLDERS = ["ir", "ops", "passes", "run"]  # the files beside them come last
 FORMATS = {"onnx", "samediff", "tensorflow"}
 
 
@@ -39,6 +42,26 @@ def test_imports_point_one_way():
     assert [(m, n) for m, n in ours if LEVEL[n[0]] > LEVEL[m[0]]] == []
     across = [{m[1], n[1]} for m, n in ours if m[0] == n[0] == "formats"]
     assert [pair for pair in across if len(pair & FORMATS) > 1] == []
+
+
+def test_the_graphs_folders_import_one_way():
+    def level(parts):
+        return GRAPH_FOLDERS.index(parts[1]) if parts[1] in GRAPH_FOLDERS else len(GRAPH_FOLDERS)
+
+    inside = [(m, n[1:]) for m, n in imports() if m[0] == "graph" and n[:2] == ["jaxops", "graph"]]
+    assert [(m, n) for m, n in inside if level(n) > level(m)] == []
+
+
+def test_no_imports_form_a_circle():
+    """Those inside functions, and those made only for annotations, count too."""
+    edges = [(tuple(part for part in m if part != "__init__"), n) for m, n in imports()]
+    needs = {module: set() for module, _ in edges}
+    for module, name in edges:
+        prefixes = [tuple(name[1:end]) for end in range(len(name), 1, -1)]
+        if name[0] == "jaxops" and (target := next((p for p in prefixes if p in needs), None)):
+            needs[module].add(target)
+    assert ("graph", "ir", "_nodes") in needs["graph", "_model"]
+    graphlib.TopologicalSorter(needs).prepare()  # raises CycleError, which names the circle
 
 
 def test_nothing_imports_a_peer_or_jaxs_internals():

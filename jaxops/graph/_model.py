@@ -22,8 +22,8 @@ from jaxops.graph.ir._source import Source
 from jaxops.graph.ir._values import STATIC_LIMIT, canonical, is_numeric
 from jaxops.graph.passes._compile import Overrides, Program, check_ops, compile_program
 from jaxops.graph.passes._weights import Trainable, Weights, changed_tensors, read_weights
-from jaxops.graph.run._evaluate import Evaluator
 from jaxops.graph.run._feeds import Feeds, match_stored
+from jaxops.graph.run._structured import StructuredEvaluator
 
 Arrays = dict[str, jax.Array]
 
@@ -210,7 +210,7 @@ class Model:
             value = value if isinstance(value, jax.Array) else np.asarray(value)
             scope[weights.refs[name]] = _static_if_small(value.astype(weights.state[name].dtype))
         scope |= jax.tree.map(_static_if_small, feeds)
-        Evaluator(self._limits, self._max_steps, key).run(program.graph.nodes, scope)
+        StructuredEvaluator(self._limits, self._max_steps, key).run(program.graph.nodes, scope)
         results = [_result(scope, ref) for ref in program.graph.results]
         assigned = zip(program.assigned, results[len(program.outputs) :])
         state = state | {name: value for name, value in assigned if name in state}

@@ -53,7 +53,7 @@ from jaxops.nd4j.ops._convolution_config import (
     PoolingType,
     WeightsFormat,
 )
-from jaxops.nd4j.ops._custom_op import DynamicCustomOp
+from jaxops.nd4j.ops._custom_op import DynamicCustomOp, DynamicCustomOpsBuilder, SameDiffBuilder
 from jaxops.nd4j.ops._executioner import Nd4j, OpContext
 from jaxops.nd4j.ops._function import DifferentialFunction
 from jaxops.nd4j.ops._linalg import (
@@ -70,7 +70,6 @@ from jaxops.nd4j.ops._linalg import (
     TriangularSolve,
 )
 from jaxops.nd4j.ops._linear import BaseModule, Linear
-from jaxops.nd4j.ops._op_builders import DynamicCustomOpsBuilder, SameDiffBuilder
 from jaxops.nd4j.ops._recurrent import (
     GRU,
     SRU,

@@ -19,7 +19,7 @@ from jaxops.graph.ir._values import active_limits
 from jaxops.graph.passes._compile import check_ops
 from jaxops.graph.passes._simplify import simplify
 from jaxops.graph.passes._structure import structure
-from jaxops.graph.run._evaluate import Evaluator
+from jaxops.graph.run._structured import StructuredEvaluator
 
 _NEED_OUTPUT_COUNT = ("BatchNormalization", "MaxPool", "Split")
 
@@ -100,7 +100,7 @@ class _FunctionBody:
         try:
             if types not in self._graphs:
                 self._graphs[types] = self._expand(types)
-            return Evaluator(active_limits.get()).call(self._graphs[types], {}, inputs)
+            return StructuredEvaluator(active_limits.get()).call(self._graphs[types], {}, inputs)
         except ModelError as error:
             raise type(error)(f"in its function body, {error}") from error
 

@@ -2,14 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxops.formats.samediff._flatbuffer import Record
-
-if TYPE_CHECKING:
-    from jaxops.formats.samediff._ops.kernel import Kernel
 
 VARIABLE, CONSTANT, ARRAY, PLACEHOLDER = range(4)
 CUSTOM, LOGIC = 21, 119  # every other op type is a family of legacy ops
@@ -42,7 +39,6 @@ class Operation:
         dimensions: A legacy reduction's axes, which a custom op has in `i`.
         scalar: A legacy scalar op's operand, which a custom op has in `t`.
         saved: The node in the file that this operation came from.
-        kernel: What to run, for an op that is not in the table.
     """
 
     name: str
@@ -58,7 +54,6 @@ class Operation:
     properties: Mapping[str, Any] = field(default_factory=dict)
     after: tuple[str, ...] = ()
     saved: Record | None = None
-    kernel: "Kernel | None" = None
 
 
 @dataclass(frozen=True, eq=False)

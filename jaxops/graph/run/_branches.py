@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,10 @@ from jaxops.graph.ir._errors import DynamicShapeError
 from jaxops.graph.ir._lists import TensorList, describe
 from jaxops.graph.ir._nodes import Graph, Node, TensorSpec
 from jaxops.graph.ir._values import Scope, Tensor, is_static, known
-
-if TYPE_CHECKING:
-    from jaxops.graph.run._evaluate import Evaluator
+from jaxops.graph.run._evaluate import Evaluator
 
 
-def run_branch(evaluator: "Evaluator", node: Node, scope: Scope) -> list[Any]:
+def run_branch(evaluator: Evaluator, node: Node, scope: Scope) -> list[Any]:
     selector = scope[node.operands[0]]
     if selector.size != 1:
         raise ValueError(f"the predicate must be one value, but has shape {selector.shape}")
@@ -62,7 +60,7 @@ def _position(xp: Any, selector: Tensor, node: Node) -> Tensor:
 
 
 def _trace_branch(
-    evaluator: "Evaluator", graph: Graph, scope: Scope
+    evaluator: Evaluator, graph: Graph, scope: Scope
 ) -> tuple[Traced, list[np.ndarray | None]]:
     """The traced branch, and those of its results that are static."""
     statics = []

@@ -1,7 +1,7 @@
 """The part of a loop that is known while tracing: its counters, and so its number of steps."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,7 @@ from jaxops.graph.ir._lists import all_static
 from jaxops.graph.ir._nodes import Graph, Node, Ref, Role
 from jaxops.graph.ir._order import ancestors, reachable
 from jaxops.graph.ir._values import Scope, Tensor, is_static
-
-if TYPE_CHECKING:
-    from jaxops.graph.run._evaluate import Evaluator
+from jaxops.graph.run._evaluate import Evaluator
 
 # Counters are tabulated up to here. A longer loop is treated as unbounded, which is only slower.
 _LONGEST_SCAN = 2**20
@@ -44,7 +42,7 @@ class Clock:
 
     def __init__(
         self,
-        evaluator: "Evaluator",
+        evaluator: Evaluator,
         condition: Graph,
         body: Graph,
         initial: Sequence[Any],

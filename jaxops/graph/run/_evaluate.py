@@ -1,5 +1,6 @@
 """Runs nodes on arrays or tracers, and keeps static whatever can be."""
 
+import abc
 import itertools
 import zlib
 from collections.abc import Iterable, Sequence
@@ -25,8 +26,6 @@ from jaxops.graph.ir._values import (
     narrow,
     require,
 )
-from jaxops.graph.run._branches import run_branch
-from jaxops.graph.run._loops import run_loop
 
 _NEEDS_A_VALUE = (
     DynamicShapeError,
@@ -38,7 +37,7 @@ _NEEDS_A_VALUE = (
 
 
 @dataclass(frozen=True)
-class Evaluator:
+class Evaluator(abc.ABC):
     """What one call of a model runs under.
 
     Attributes:
@@ -49,6 +48,10 @@ class Evaluator:
     max_steps: int | None = None
     key: Tensor | None = None
     speculative: bool = False
+
+    @abc.abstractmethod
+    def run_subgraphs(self, node: Node, scope: Scope) -> list[Any]:
+        """The results of a node that holds graphs. Lowering one needs the evaluator in turn."""
 
     def at_step(self, step: Tensor) -> Self:
         """The evaluator for one step of a loop, which draws its own random numbers."""
@@ -104,13 +107,11 @@ class Evaluator:
     def _results(self, node: Node, scope: Scope) -> list[Any]:
         static = all(all_static(scope[ref]) for ref in node.operands)
         static = static and not contains(node, Role.RANDOM)
-        if node.role is Role.BRANCH:
-            return run_branch(self, node, scope)
-        if node.role is Role.LOOP:
-            if not static:
-                return run_loop(self, node, scope)
+        if node.role is Role.LOOP and static:
             with outside_the_trace():
-                return [self._settle(value, static) for value in run_loop(self, node, scope)]
+                return [self._settle(value, static) for value in self.run_subgraphs(node, scope)]
+        if node.graphs:
+            return self.run_subgraphs(node, scope)
         results = self._apply(node, scope)
         if static and any(_is_small_tracer(leaf) for leaf in jax.tree.leaves(results)):
             with outside_the_trace():

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 import jax.core
@@ -21,15 +21,13 @@ from jaxops.graph.ir._lists import TensorList, all_static, describe
 from jaxops.graph.ir._nodes import Graph, Node, Op, Ref, Role, contains
 from jaxops.graph.ir._values import Scope, Tensor, is_floating, is_static, known
 from jaxops.graph.run._clock import Clock, Timetable
+from jaxops.graph.run._evaluate import Evaluator
 from jaxops.graph.run._loop_lists import written_lists
-
-if TYPE_CHECKING:
-    from jaxops.graph.run._evaluate import Evaluator
 
 State = dict[int, Any]  # carried values by position
 
 
-def run_loop(evaluator: "Evaluator", node: Node, scope: Scope) -> list[Any]:
+def run_loop(evaluator: Evaluator, node: Node, scope: Scope) -> list[Any]:
     condition, body = node.graphs
     values = [scope[ref] for ref in node.operands[: len(node.inputs)]]
     going = _truth(evaluator.at_step(0).call(condition, scope, values)[0])
@@ -79,7 +77,7 @@ class _CompiledLoop:
     """One loop at one set of shapes. Raises `DynamicShapeError` if those do not stay fixed."""
 
     def __init__(
-        self, evaluator: "Evaluator", node: Node, outer: Scope, initial: list[Any], starts: Tensor
+        self, evaluator: Evaluator, node: Node, outer: Scope, initial: list[Any], starts: Tensor
     ) -> None:
         self._initial = initial
         self._scope = {ref: outer[ref] for graph in node.graphs for ref in graph.captures}

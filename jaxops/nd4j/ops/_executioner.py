@@ -8,7 +8,8 @@ import numpy as np
 from jaxops.nd4j._errors import ND4JIllegalStateException, Rejected
 from jaxops.nd4j._java import numbers, spread
 from jaxops.nd4j._random import RANDOM, Random
-from jaxops.nd4j.ops._custom_op import DynamicCustomOp, set_growing
+from jaxops.nd4j.ops._custom_op import DynamicCustomOp
+from jaxops.nd4j.ops._kernel_op import set_growing
 
 
 class OpContext:

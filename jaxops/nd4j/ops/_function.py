@@ -180,9 +180,7 @@ class DifferentialFunction(Accessors):
 
         A gradient that is `None` or left out counts as zero. In array mode they are all arrays.
         """
-        from jaxops.nd4j.ops._gradient_op import differentiate  # which is itself an op
-
-        return differentiate(self, listed(gradients))
+        return self._differentiate(listed(gradients))
 
     def diff(self, gradients: Sequence[SDVariable]) -> list[SDVariable]:
         """Records what `doDiff` gives as each input's gradient, or adds it to the one there."""
@@ -321,6 +319,9 @@ class DifferentialFunction(Accessors):
 
     def __hash__(self) -> int:
         return self.hashCode()
+
+    def _differentiate(self, gradients: Sequence[Any]) -> list[Any]:
+        raise UnsupportedOperationException(f"Op {str(self)!r} has no gradient of its own.")
 
     def _key(self) -> str:
         return repr((self.inPlace, self.scalarValue, self.dimensions, self.ownName))

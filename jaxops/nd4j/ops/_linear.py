@@ -1,10 +1,10 @@
 """The modules of 2018: ops that own their weights."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from jaxops.formats.samediff._ops.kernel import UnlistedOperation
 from jaxops.formats.samediff._ops.layers import LINEAR
 from jaxops.nd4j._errors import IllegalArgumentException, UnsupportedOperationException
 from jaxops.nd4j._java import Builder, spread
@@ -53,7 +53,7 @@ class Linear(BaseModule):
                 f"got {n_in}, {n_out} and {schemes[0]}."
             )
         self._start(graph, [])
-        self._origin = replace(self._origin, kernel=LINEAR)
+        self._origin = UnlistedOperation("", "", kernel=LINEAR)
         self._input: list[Any] = []
         self.nIn, self.nOut = n_in or 0, n_out or 0
         self.weightInitScheme, self.biasWeightInitScheme = schemes

@@ -17,7 +17,7 @@ from jaxops.nd4j._errors import (
 )
 from jaxops.nd4j._java import spread
 from jaxops.nd4j._types import DataType, VariableType
-from jaxops.nd4j.ops._gradient_op import GradientOp
+from jaxops.nd4j.ops._custom_op import GradientOp
 from jaxops.nd4j.samediff._programs import Arrays, Gradients, Program, reported
 from jaxops.nd4j.samediff._store import GraphStore
 from jaxops.nd4j.samediff._variable import SDVariable

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from jaxops.formats.samediff._graph import SameDiffGraph, unique_name
 from jaxops.graph.ir._errors import unknown_name
@@ -13,10 +13,8 @@ from jaxops.graph.ir._limits import Limits
 from jaxops.graph.ir._order import reachable
 from jaxops.nd4j._errors import IllegalArgumentException, Rejected
 from jaxops.nd4j._types import DataType, VariableType
+from jaxops.nd4j.ops._kernel_op import KernelOp
 from jaxops.nd4j.samediff._variable import SDVariable
-
-if TYPE_CHECKING:
-    from jaxops.nd4j.ops._custom_op import DynamicCustomOp
 
 
 @dataclass(eq=False)
@@ -49,7 +47,7 @@ class GraphStore:
 
     def __init__(self) -> None:
         self._variables: dict[str, SDVariable] = {}
-        self._ops: dict[str, DynamicCustomOp] = {}
+        self._ops: dict[str, KernelOp] = {}
         self._scopes: list[str] = []
         self._regions: tuple[Region, ...] = ()
         self._blocks: set[str] = set()  # the names of loops and conditionals
@@ -77,26 +75,26 @@ class GraphStore:
         """The placeholders' names."""
         return [v.name() for v in self._variables.values() if v.isPlaceHolder()]
 
-    def ops(self) -> list[DynamicCustomOp]:
+    def ops(self) -> list[KernelOp]:
         return list(self._ops.values())
 
-    def getOpById(self, name: str) -> DynamicCustomOp:
+    def getOpById(self, name: str) -> KernelOp:
         if name not in self._ops:
             raise Rejected(str(unknown_name("op", name, self._ops)))
         return self._ops[name]
 
-    def getVariableOutputOp(self, variable: SDVariable | str) -> DynamicCustomOp | None:
+    def getVariableOutputOp(self, variable: SDVariable | str) -> KernelOp | None:
         """The op that produces the variable."""
         return self._find(variable)._producer
 
-    def addArgsFor(self, variables: Iterable[SDVariable | str], op: DynamicCustomOp) -> None:
+    def addArgsFor(self, variables: Iterable[SDVariable | str], op: KernelOp) -> None:
         """Puts an op that was built without arguments into this graph, with these inputs."""
         op._join(self, [self._find(variable) for variable in variables])
 
-    def replaceArgFor(self, index: int, variable: SDVariable, op: DynamicCustomOp) -> None:
+    def replaceArgFor(self, index: int, variable: SDVariable, op: KernelOp) -> None:
         op.replaceArg(index, variable)
 
-    def addVariableMappingForField(self, op: DynamicCustomOp, field: str, variable: str) -> None:
+    def addVariableMappingForField(self, op: KernelOp, field: str, variable: str) -> None:
         """Ties a property to a variable, for `resolvePropertiesFromSameDiffBeforeExecution`."""
         op._tied[field] = lambda: self._find(variable).eval().tolist()
 
@@ -185,7 +183,7 @@ class GraphStore:
         """The variables, and all that they are computed from."""
         return reachable(variables, lambda v: v._producer._sources() if v._producer else ())
 
-    def _forward_ops(self) -> list[DynamicCustomOp]:
+    def _forward_ops(self) -> list[KernelOp]:
         """The ops that have outputs, less those that give or read gradients."""
         readers: dict[SDVariable, list[SDVariable]] = {v: [] for v in self._variables.values()}
         for op in self._ops.values():
@@ -195,7 +193,7 @@ class GraphStore:
         derived = reachable(seeds, readers.__getitem__)
         return [op for op in self._ops.values() if op._results and op._results[0] not in derived]
 
-    def _export(self, ops: Iterable[DynamicCustomOp] | None = None) -> SameDiffGraph:
+    def _export(self, ops: Iterable[KernelOp] | None = None) -> SameDiffGraph:
         """The graph as plain data, with all its ops or only `ops`."""
         kept = {
             op.ownName: op for op in (self._ops.values() if ops is None else ops) if op._results

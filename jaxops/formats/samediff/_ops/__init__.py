@@ -13,7 +13,7 @@ from jaxops.formats.samediff._ops import (
     reductions,
     shapes,
 )
-from jaxops.formats.samediff._ops.kernel import Kernel
+from jaxops.formats.samediff._ops.kernel import Kernel, UnlistedOperation
 
 _FAMILIES = (
     control,
@@ -52,7 +52,9 @@ def primary_name(name: str) -> str:
 
 
 def kernel_for(operation: Operation) -> Kernel | None:
-    kernel = operation.kernel or KERNELS.get(primary_name(operation.op_name))
+    if isinstance(operation, UnlistedOperation):
+        return operation.kernel
+    kernel = KERNELS.get(primary_name(operation.op_name))
     return kernel.as_saved if kernel and kernel.as_saved and operation.saved else kernel
 
 

@@ -195,6 +195,13 @@ class Kernel:
         return Op(run, self.static, None if biased else self.role)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class UnlistedOperation(Operation):
+    """A use of an op that is not in the table, and so brings its kernel."""
+
+    kernel: Kernel
+
+
 def _is_tensor(value: Any) -> bool:
     return hasattr(value, "dtype")  # as opposed to a tensor list
 
