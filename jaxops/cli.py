@@ -3,18 +3,21 @@
 import argparse
 import contextlib
 import dataclasses
+import io
 import json
 import math
+import os
 import sys
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxops.formats._files import staged
+from jaxops.formats._companions import is_part_of, is_same_file
+from jaxops.formats._files import file_path, is_stream, writing
 from jaxops.formats._load import load, read_source
 from jaxops.graph._picture import printable, to_dot
 from jaxops.graph._summary import summarise
@@ -25,7 +28,7 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and gives its exit status."""
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     limits = Limits(*(getattr(arguments, field.name) for field in dataclasses.fields(Limits)))
     try:
         with jax.enable_x64() if arguments.x64 else contextlib.nullcontext():
@@ -36,9 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(words: Sequence[str]) -> argparse.Namespace:
     shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("model", type=Path, help="a TensorFlow, ONNX or SameDiff model")
+    shared.add_argument("model", type=_path, help="a TensorFlow, ONNX or SameDiff model")
     shared.add_argument("--outputs", nargs="+", metavar="NAME", help="the tensors to compute")
     shared.add_argument("--cut", nargs="+", metavar="NAME", help="inner tensors to make inputs")
     shared.add_argument("--signature", help="a SavedModel's signature")
@@ -51,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     inspect = commands.add_parser("inspect", parents=[shared], help="show what a model holds")
     inspect.add_argument("--json", action="store_true", help="print JSON")
-    inspect.add_argument("--dot", type=Path, metavar="FILE", help="write a Graphviz picture")
+    inspect.add_argument("--dot", metavar="FILE", help="write a Graphviz picture")
     inspect.set_defaults(command=_inspect)
     run = commands.add_parser("run", parents=[shared], help="compute a model's outputs")
     run.add_argument(
@@ -60,25 +63,40 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "-o",
         "--output",
-        type=Path,
-        default=Path("outputs.npz"),
+        default="outputs.npz",
         metavar="FILE",
         help="an .npz file, or .npy for a sole output (default outputs.npz)",
     )
     run.add_argument("--seed", type=int, help="for a model that draws random numbers")
     run.add_argument("--max-steps", type=int, metavar="N", help="bound a loop that grows a list")
     run.set_defaults(command=_run)
-    return parser
+    if words and words[0] in commands.choices:  # so that options may come between files
+        return commands.choices[words[0]].parse_intermixed_args(words[1:])
+    return parser.parse_args(words)
+
+
+def _path(word: str) -> Path:
+    return Path(os.path.expanduser(word))
 
 
 def _inspect(arguments: argparse.Namespace, limits: Limits) -> None:
+    if arguments.dot:
+        _check_output(arguments.dot, arguments.model)
     source = read_source(arguments.model, arguments.signature, (), limits)
     summary, graph = summarise(source, arguments.outputs, arguments.cut, limits)
     if arguments.dot:
-        _spare(arguments.dot, [arguments.model])
-        with staged(arguments.dot) as path:
-            path.write_text(to_dot(graph), encoding="utf-8")
-    print(json.dumps(summary, indent=2) if arguments.json else "\n".join(_report(summary)))
+        with writing(arguments.dot) as stream:
+            stream.write(to_dot(graph).encode())
+    report = json.dumps(summary, indent=2) if arguments.json else "\n".join(_report(summary))
+    _print(report, arguments.dot)
+
+
+def _print(report: str, output: str | None) -> None:
+    """Keeps the report out of a file that is being written to standard output."""
+    shared = False
+    with contextlib.suppress(OSError, ValueError):  # standard output may be no file at all
+        shared = output and os.path.samestat(_path(output).stat(), os.fstat(sys.stdout.fileno()))
+    print(report, file=sys.stderr if shared else sys.stdout)
 
 
 def _report(summary: Mapping[str, Any]) -> Iterator[str]:
@@ -118,44 +136,81 @@ def _table(title: str, rows: Mapping[str, str]) -> Iterator[str]:
 
 
 def _run(arguments: argparse.Namespace, limits: Limits) -> None:
-    model = load(
-        arguments.model,
-        outputs=arguments.outputs,
-        inputs=arguments.cut,
-        signature=arguments.signature,
-        max_steps=arguments.max_steps,
-        limits=limits,
-    )
-    inputs = {}
-    for given in arguments.inputs:
-        name, _, path = ("", "", given) if Path(given).exists() else given.partition("=")
-        _spare(arguments.output, [Path(path or given)])
-        arrays = _read_arrays(Path(path or given))
-        if isinstance(arrays, np.ndarray):
-            if not name and len(model.inputs) != 1:
-                raise ValueError(f"Say which of {list(model.inputs)} it is, as NAME={given}.")
-            arrays = {name or next(iter(model.inputs)): arrays}
-        inputs |= arrays
-    _spare(arguments.output, [arguments.model])
-    key = None if arguments.seed is None else jax.random.key(arguments.seed)
-    outputs = dict(_plain_arrays(model(inputs, key=key)))
+    files = [_split_input(word) for word in arguments.inputs]
+    _check_output(arguments.output, arguments.model, [path for _, path in files])
+    given = [item for name, path in files for item in _read_inputs(name, path)]
+    needs_64_bits = any(_is_past_32_bits(item.array) for item in given)
+    with jax.enable_x64() if needs_64_bits else contextlib.nullcontext():
+        model = load(
+            arguments.model,
+            outputs=arguments.outputs,
+            inputs=arguments.cut,
+            signature=arguments.signature,
+            max_steps=arguments.max_steps,
+            limits=limits,
+        )
+        key = None if arguments.seed is None else jax.random.key(arguments.seed)
+        outputs = dict(_plain_arrays(model(_by_name(given, model.inputs), key=key)))
     _write_arrays(arguments.output, outputs)
     types = {name: _type(array.shape, str(array.dtype)) for name, array in outputs.items()}
-    print("\n".join(_table(f"Wrote {arguments.output}", types)).lstrip())
+    _print("\n".join(_table(f"Wrote {arguments.output}", types)).lstrip(), arguments.output)
 
 
-def _spare(output: Path, sources: Iterable[Path]) -> None:
-    if output.exists() and any(path.exists() and path.samefile(output) for path in sources):
-        raise ValueError(f"Writing {str(output)!r} would replace a file that is being read.")
+def _check_output(output: str, model: Path, inputs: Iterable[Path] = ()) -> None:
+    target = file_path(output)
+    if is_stream(target) and not target.is_file():
+        return
+    if is_part_of(target, model) or any(is_same_file(target, path) for path in inputs):
+        raise ValueError(f"Writing {output!r} would replace a file of the model, or an input.")
 
 
-def _read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
-    try:
-        with path.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise ValueError(f"{str(path)!r} is not an .npy or .npz file of plain arrays.") from None
+class _Input(NamedTuple):
+    name: str  # empty for a model's sole input
+    array: np.ndarray
+    path: Path
+
+
+def _split_input(word: str) -> tuple[str, Path]:
+    name, equals, path = word.partition("=")
+    return (name, _path(path)) if equals and not os.path.exists(_path(word)) else ("", _path(word))
+
+
+def _read_inputs(name: str, path: Path) -> list[_Input]:
+    with path.open("rb") as file:
+        source = file if file.seekable() else io.BytesIO(file.read())
+        try:
+            loaded = np.load(source, allow_pickle=False)
+            arrays = {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        except (
+            Exception
+        ):  # NumPy passes on the errors of zipfile, zlib, lzma and its header's parser
+            arrays = None
+    if arrays is None or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise ValueError(
+            f"{str(path)!r} is not an .npy or .npz file of plain arrays, or is damaged."
+        )
+    sole = name if len(arrays) == 1 else ""
+    return [_Input(sole or key, array, path) for key, array in arrays.items()]
+
+
+def _is_past_32_bits(array: np.ndarray) -> bool:
+    kind = array.dtype.kind
+    return kind in "iu" and array.itemsize > 4 and bool((array != array.astype(f"{kind}4")).any())
+
+
+def _by_name(given: Iterable[_Input], required: Collection[str]) -> dict[str, np.ndarray]:
+    chosen: dict[str, _Input] = {}
+    for item in given:
+        if not item.name and len(required) != 1:
+            raise ValueError(f"Say which of {list(required)} it is, as NAME={item.path}.")
+        name = item.name or next(iter(required))
+        if name in chosen:
+            raise ValueError(
+                f"Input {name!r} is given twice, in {str(chosen[name].path)!r} and in "
+                f"{str(item.path)!r}. Run the model once for each."
+            )
+        chosen[name] = item
+    return {name: item.array for name, item in chosen.items()}
 
 
 def _plain_arrays(outputs: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
@@ -168,11 +223,11 @@ def _plain_arrays(outputs: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]
             yield name, np.asarray(value).astype(dtype)
 
 
-def _write_arrays(target: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    sole = target.suffix.lower() == ".npy"
+def _write_arrays(target: str, arrays: Mapping[str, np.ndarray]) -> None:
+    sole = target.lower().endswith(".npy")
     if sole and len(arrays) != 1:
         raise ValueError(f"An .npy file holds one array, but the outputs are {list(arrays)}.")
-    with staged(target) as path, path.open("wb") as file:
+    with writing(target) as file:
         if sole:
             np.save(file, next(iter(arrays.values())))
             return

@@ -24,6 +24,16 @@ _IMPOSTORS = {
     rb"(?s).{4}ORTM": "is in ONNX Runtime's .ort format. Load the ONNX model that it came from.",
     rb"(?s)\x1f\x8b\x08|.{257}ustar[\x00 ]": "is a gzip or tar archive. Unpack it first.",
     rb'(?s).{4}\x00{4}\{"': "is a safetensors file, with weights but no graph. Export to ONNX.",
+    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": "is a compressed archive. Unpack it first.",
+    rb"GGUF": "is a GGUF file, with weights but no graph. Export the model to ONNX.",
+    rb"\xff\xfe|\xfe\xff": "is text in UTF-16. If it is a graph, save it as UTF-8.",
+    rb'\s*(ir_version\s*:|<\s*ir_version|\{\s*"ir_?[vV]ersion")': (
+        'is an ONNX model in text. Convert it with `onnx.save(onnx.load(path), "model.onnx")`.'
+    ),
+    rb'\s*\{\s*"': (
+        "is JSON, as a model's configuration or a TensorFlow.js model is. Load a SavedModel, a "
+        "frozen graph or an ONNX file."
+    ),
     rb"\x93NUMPY": "is a NumPy array, not a model.",
     rb"\x80[\x02-\x05]": "is a Python pickle, which jaxops never opens. Export the model to ONNX.",
 }
@@ -54,6 +64,20 @@ def detect(path: Path) -> str:
         return "samediff"
     # Both begin with a version, as field 1. A SavedModel's is 1, which no usable ONNX model has.
     return "onnx" if head[0] == 0x08 and head[1:3] != b"\x01\x12" else "tensorflow"
+
+
+def describe_folder(folder: Path) -> str:
+    """Why a folder without a SavedModel or a checkpoint cannot be loaded, and what to do."""
+    if (folder / "saved_model.cpb").exists():
+        return "is a chunked SavedModel. Save it again without `experimental_image_format`."
+    if (folder / "model.weights.h5").exists():
+        return f"is an unpacked Keras model. {_KERAS_ADVICE}"
+    # TensorFlow Serving keeps each version in a folder of its own.
+    inside = [file.parent for file in folder.glob("*/saved_model.pb*")]
+    inside += [file for pattern in ("*.onnx", "*.pb", "*.fb") for file in folder.glob(pattern)]
+    names = sorted({path.name for path in inside})[:8]
+    advice = f" Name one of the models inside it: {names}." if names else ""
+    return f"holds neither a saved_model.pb nor a checkpoint.{advice}"
 
 
 def _describe_zip(path: Path) -> str:

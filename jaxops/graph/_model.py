@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal, overload
 
 import jax
@@ -225,7 +224,8 @@ class Model:
         """Writes the model in the format that it came in, holding these weights.
 
         The file's dtypes are kept, and so is every bit of a weight that has not changed. If saving
-        fails, a file that was at `path` stays as it was.
+        fails, a model that was at `path` stays as it was, and a process that is killed leaves that
+        model or the new one. No other file is changed.
 
         Args:
             path: Where to write. It may be the path that was loaded.
@@ -234,7 +234,7 @@ class Model:
         """
         values = match_stored(params, self._weights.params, "params", complete=False)
         values |= match_stored(state or {}, self._weights.state, "state", complete=False)
-        self._source.write(Path(path), changed_tensors(self._weights, values))
+        self._source.write(path, changed_tensors(self._weights, values))
 
 
 def _static_if_small(value: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import jaxops
-from jaxops.formats.tensorflow._bundle import _entries, checksum
+from jaxops.formats.tensorflow._table import checksum
 from tests import fuzzing
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model holds float64")
@@ -66,15 +66,19 @@ def test_variables(models, suffix, mutation_count):
     assert count_loads(file, folder, copies, check) < mutation_count
 
 
+def trailer(block):
+    return struct.pack("<I", checksum(block))
+
+
 def test_an_index_whose_checksum_was_made_to_match(models, mutation_count):
     folder = models / "saved_model_v2"
     file = folder / "variables/variables.index"
     table = file.read_bytes()
-    end = next(_entries(table))[1].block.stop + 1
+    end = next(n for n in range(1, len(table)) if table[n : n + 4] == trailer(table[:n]))
 
     def copies():
         for block in fuzzing.mutations(table[:end], mutation_count, seed=3):
             block = block[:end].ljust(end, b"\0")
-            yield block + struct.pack("<I", checksum(block)) + table[end + 4 :]
+            yield block + trailer(block) + table[end + 4 :]
 
     assert count_loads(file, folder, copies()) < mutation_count

@@ -12,7 +12,7 @@ from jaxops.formats.onnx._builder import Builder, Scope, opsets_of
 from jaxops.formats.onnx._layout import keep_channels_last
 from jaxops.formats.onnx._lookup import find_op, ops_with_bodies
 from jaxops.formats.onnx._ops import TABLES
-from jaxops.formats.onnx._tensors import TensorStore, declared_spec, is_sequence
+from jaxops.formats.onnx._tensors import TensorStore, declared_spec, holders, is_sequence
 from jaxops.formats.onnx._writer import write
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits
@@ -34,7 +34,7 @@ def read(
         raise ModelError("`signature=` is for SavedModels; an ONNX model has only one graph.")
     model = _parse(path)
     graph = model.graph
-    store = TensorStore(path, limits)
+    store = TensorStore(model, path, limits)
     builder = Builder(model, store, partial(find_op, store), overridden, limits)
     scope = Scope(opsets_of(model))
     builder.initialize(graph, scope)
@@ -54,7 +54,10 @@ def read(
     declared = (*graph.value_info, *graph.output, *graph.input)
     specs = {names[v.name]: declared_spec(v.type) for v in declared if v.name in names}
     sequences = {names[str(v.name)] for v in graph.input if is_sequence(v.type)}
-    save = partial(write, model, store, builder.holders)
+    # By position, which unlike a message's identity survives copying and pickling.
+    places = {id(holder): k for k, holder in enumerate(list(holders(model)))}
+    positions = {name: places[id(holder)] for name, holder in builder.holders.items()}
+    save = partial(write, model, store, positions)
     return Source("ONNX", nodes, names, inputs, outputs, save, specs, sequences)
 
 

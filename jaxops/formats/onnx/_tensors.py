@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
+from jaxops.formats._companions import data_path, is_same_file, stamp
+from jaxops.formats._wire import Buffer, raw_bytes
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits, check_bytes
 from jaxops.graph.ir._nodes import TensorSpec
@@ -61,13 +64,18 @@ def holders(model: onnx.ModelProto) -> Iterator[Holder]:
         return [*graph.initializer, *graph.sparse_initializer]
 
     yield from enter(model.graph)
+    for training in model.training_info:
+        yield from (*enter(training.initialization), *enter(training.algorithm))
     for function in model.functions:
         pending += [function.attribute_proto, *(node.attribute for node in function.node)]
     while pending:
         for attribute in pending.pop():
             yield attribute
-            if attribute.HasField("g"):
-                yield from enter(attribute.g)
+            if attribute.type == AttributeProto.GRAPHS or attribute.HasField("g"):
+                for graph in attribute.graphs or [attribute.g]:
+                    yield from enter(graph)
+            elif attribute.type in (AttributeProto.TENSORS, AttributeProto.SPARSE_TENSORS):
+                yield from (*attribute.tensors, *attribute.sparse_tensors)
 
 
 def _unwrap(holder: Holder) -> Holder:
@@ -101,28 +109,46 @@ def layout(holder: Holder) -> tuple[tuple[int, ...], int]:
     }.get(holder.type, ((), TensorProto.STRING))
 
 
-def overwrite(holder: Holder, value: np.ndarray) -> None:
-    """Makes `holder` hold `value`, in the model file itself."""
-    holder = _unwrap(holder)
-    if isinstance(holder, TensorProto):
-        holder.CopyFrom(numpy_helper.from_array(value, holder.name))
-    elif isinstance(holder, SparseTensorProto):
-        overwrite(holder.values, value[value != 0])
-        overwrite(holder.indices, np.flatnonzero(value).astype(np.int64))
-    else:
-        holder.CopyFrom(helper.make_attribute(holder.name, value.tolist(), attr_type=holder.type))
+def dense_values(holder: Holder, value: np.ndarray) -> list[np.ndarray]:
+    """What each of the holder's `dense_parts` must be for it to hold `value`."""
+    if isinstance(_unwrap(holder), SparseTensorProto):
+        return [value[value != 0], np.flatnonzero(value).astype(np.int64)]
+    return [value]
+
+
+def packed(value: np.ndarray) -> Buffer:
+    """The bytes that a file holds for `value`."""
+    return raw_bytes(value) if _bits(value.dtype) >= 8 else numpy_helper.from_array(value).raw_data
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def _location(tensor: TensorProto) -> str:
+    return str({entry.key: entry.value for entry in tensor.external_data}.get("location", ""))
 
 
 class TensorStore:
     """Reads the tensors of the model at `path`, whether they lie in it or beside it."""
 
-    def __init__(self, path: Path, limits: Limits) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path, limits: Limits) -> None:
         self._folder = path.absolute().parent
         # In a Hugging Face cache, the model and its data are both links into one folder of blobs.
         self._homes = (self._folder.resolve(), path.resolve().parent)
         self._limits = limits
         # Kept because saving needs them again, and may by then have replaced their file.
         self._external: dict[tuple[str, int, int], bytes] = {}
+        # Tensors that the outputs do not need are first read on saving, if the file is the same.
+        self._stamps: dict[str, tuple[int, ...]] = {}
+        tensors = (tensor for holder in holders(model) for tensor in dense_parts(holder))
+        for location in {_location(tensor) for tensor in tensors if is_external(tensor)}:
+            with suppress(OSError, ValueError, RuntimeError):  # reported if it is ever needed
+                self._stamps[location] = stamp(self._file(location))
+
+    def reads(self, file: Path) -> bool:
+        """Whether `file` is one of the model's data files."""
+        return any(is_same_file(file, data_path(self._folder, name)) for name in self._stamps)
 
     def read(self, holder: Holder, name: str) -> np.ndarray:
         shape, code = layout(holder)
@@ -145,7 +171,7 @@ class TensorStore:
                 values
             )
             return dense
-        if holder.data_location != TensorProto.EXTERNAL:
+        if not is_external(holder):
             return numpy_helper.to_array(holder)
         data = self.external_bytes(holder)
         if len(data) == math.prod(shape) * dtype.itemsize and _bits(dtype) >= 8:
@@ -156,7 +182,7 @@ class TensorStore:
 
     def external_bytes(self, tensor: TensorProto) -> bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = str(entries.get("location", ""))
+        location = _location(tensor)
         try:
             needed = -(-math.prod(tensor.dims) * _bits(element_dtype(tensor.data_type)) // 8)
             key = (location, int(entries.get("offset", 0)), int(entries.get("length", needed)))
@@ -166,8 +192,8 @@ class TensorStore:
             raise ModelError(f"its external data {location!r} is unusable: {error}") from error
         return self._external[key]
 
-    def _read_range(self, location: str, offset: int, length: int) -> bytes:
-        relative = Path(location.replace("\\", "/"))  # as a model saved on Windows may have it
+    def _file(self, location: str) -> Path:
+        relative = data_path(Path(), location)
         outside = ModelError("it lies outside the model's folder")
         if relative.anchor or ".." in relative.parts:
             raise outside
@@ -176,6 +202,15 @@ class TensorStore:
             raise outside
         if not file.is_file():
             raise ModelError("the file is missing; it must lie beside the model")
+        return file
+
+    def _read_range(self, location: str, offset: int, length: int) -> bytes:
+        file = self._file(location)
+        if self._stamps.setdefault(location, stamp(file)) != stamp(file):
+            raise ModelError(
+                "the file has changed since the model was loaded. Load the model again, and give "
+                "your weights to its `save`"
+            )
         size = file.stat().st_size
         if min(offset, length) < 0 or offset + length > size:
             raise ModelError(

@@ -6,6 +6,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.formats._wire import raw_bytes
 from jaxops.formats.samediff._flatbuffer import Record
 from jaxops.graph.ir._limits import Limits, check_bytes
 
@@ -98,5 +99,5 @@ def write_array(value: np.ndarray) -> Record:
         data = offsets.tobytes() + b"".join(value.flat)
     else:
         width = value.dtype.itemsize
-        data = value.view(f"u{width}").astype(f"<u{width}", copy=False).tobytes()
+        data = raw_bytes(value.view(f"u{width}").astype(f"<u{width}", copy=False))
     return {**record, "buffer": np.frombuffer(data, np.uint8)}

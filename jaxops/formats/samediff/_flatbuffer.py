@@ -103,15 +103,25 @@ class _Decoder:
         return record
 
 
-def encode(graph: Record) -> bytearray:
+def encode(graph: Record) -> memoryview:
     """The file for a root table. Fields that are missing or `None` are left out."""
     library = _library()
-    builder = library.Builder()
+    # A builder that has to grow holds its old buffer beside one of twice the size.
+    builder = library.Builder(min(_room(graph), library.Builder.MAX_BUFFER_SIZE))
     try:
         builder.Finish(_build(builder, "Graph", graph))
     except library.builder.BuilderSizeError as error:
         raise ModelError("The graph is past the 2 GiB that a SameDiff file can hold.") from error
-    return builder.Output()
+    return memoryview(builder.Bytes)[builder.Head() :]
+
+
+def _room(value: Any) -> int:
+    """A bound on the bytes that a value takes in the file."""
+    if isinstance(value, (dict, list, tuple)):
+        return 16 + sum(map(_room, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, np.ndarray):
+        return 24 + value.nbytes
+    return 24 + (len(value.encode()) if isinstance(value, str) else 0)
 
 
 def _build(builder: Any, kind: str, value: Any) -> int:
@@ -123,7 +133,14 @@ def _build(builder: Any, kind: str, value: Any) -> int:
     if element in _NUMBERS:
         numbers = np.asarray(value, element)
         builder.Prep(8, numbers.nbytes)  # the bytes of an array may be read as 64-bit numbers
-        return builder.CreateNumpyVector(numbers)
+        # As CreateNumpyVector, which makes two more copies on the way.
+        builder.StartVector(numbers.itemsize, numbers.size, numbers.dtype.alignment)
+        builder.head -= numbers.nbytes
+        place = np.frombuffer(
+            builder.Bytes, numbers.dtype.newbyteorder("<"), numbers.size, builder.head
+        )
+        place[:] = numbers
+        return builder.EndVector()
     offsets = [_build(builder, element, item) for item in value]
     builder.StartVector(4, len(offsets), 4)
     for offset in reversed(offsets):

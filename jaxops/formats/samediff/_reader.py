@@ -8,6 +8,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.formats._files import PathName
 from jaxops.formats.samediff import _graph
 from jaxops.formats.samediff._arrays import TEXT
 from jaxops.formats.samediff._graph import Operation, SameDiffGraph, Variable, unique_name
@@ -43,7 +44,7 @@ def to_source(graph: SameDiffGraph, overridden: Collection[str] = ()) -> Source:
     nodes = [_leaf(variable, weights, wiring) for variable in leaves]
     nodes += [_node(operation, graph, wiring, overridden) for operation in graph.operations]
 
-    def save(path: Path, changed: Mapping[str, np.ndarray]) -> None:
+    def save(path: PathName, changed: Mapping[str, np.ndarray]) -> None:
         updated = {name: replace(graph.variables[name], value=v) for name, v in changed.items()}
         write(replace(graph, variables={**graph.variables, **updated}), path)
 

@@ -3,12 +3,11 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxops.formats._files import staged
+from jaxops.formats._files import PathName, writing
 from jaxops.formats.samediff import _graph
 from jaxops.formats.samediff._arrays import code_of, write_array
 from jaxops.formats.samediff._flatbuffer import Record, encode
@@ -24,10 +23,10 @@ _CONFIGURATION = {"id": -1, "outputMode": 3, "timestats": True}
 _PROPERTY_VECTORS = {bool: "b", int: "l", np.int32: "i", float: "d", str: "s"}
 
 
-def write(graph: SameDiffGraph, path: Path) -> None:
+def write(graph: SameDiffGraph, path: PathName) -> None:
     data = encode(_Layout(portable(graph)).root())
-    with staged(path) as temporary:
-        temporary.write_bytes(data)
+    with writing(path) as stream:
+        stream.write(data)
 
 
 class _Layout:

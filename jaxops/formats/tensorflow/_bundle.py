@@ -1,88 +1,43 @@
-"""TensorFlow's checkpoint files: an index, which is a LevelDB table, and shards of raw tensors."""
+"""TensorFlow's checkpoint files: an index of tensors, and shards that hold their bytes.
 
+A tensor may be stored in slices, and a variable may be a slice of a tensor. The two need not agree.
+"""
+
+import math
+import re
 import struct
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from jaxops.formats._wire import Buffer, raw_bytes, read_varint
 from jaxops.formats.tensorflow._attributes import decode_dtype, from_bytes, full_shape
 from jaxops.formats.tensorflow._messages import Message, message_class
-from jaxops.formats.tensorflow._parsing import TABLE_MAGIC, read_file
+from jaxops.formats.tensorflow._parsing import read_file
+from jaxops.formats.tensorflow._table import Damaged, checksum, read_table, write_table
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits
 
-_FOOTER_SIZE = 48
-_LONGEST_KEY = 4096  # keys share prefixes, so a small index could otherwise hold gigabytes of them
+Extents = tuple[tuple[int, int], ...]  # each axis's start and length, which is -1 for all of it
+_Box = tuple[range, ...]
 
 
-def checksum(*parts: bytes) -> int:
-    """CRC-32C, masked as LevelDB does."""
-    crc = 0
-    for part in parts:
-        crc = google_crc32c.extend(crc, part)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+class Region(NamedTuple):
+    """What a variable is restored from: a tensor's key, and which slice, if not all of it."""
+
+    key: bytes
+    extents: Extents = ()
 
 
-def _varints(data: bytes, position: int, count: int) -> tuple[list[int], int]:
-    values = []
-    for _ in range(count):
-        value = 0
-        for shift in range(0, 70, 7):
-            byte, position = data[position], position + 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                break
-        values.append(value)
-    return values, position
-
-
-def _rows(table: bytes, block: slice) -> Iterator[tuple[bytes, slice]]:
-    """The keys of one block, and where their values lie in the table."""
-    (expected,) = struct.unpack_from("<I", table, block.stop + 1)
-    if checksum(table[block.start : block.stop + 1]) != expected:
-        raise ModelError("its checksum does not match")
-    if table[block.stop] != 0:
-        raise ModelError("it is compressed, which TensorFlow's are not")
-    (restarts,) = struct.unpack_from("<I", table, block.stop - 4)
-    position, key = block.start, b""
-    while position < block.stop - 4 * (restarts + 1):
-        (shared, own, size), position = _varints(table, position, 3)
-        if shared + own > _LONGEST_KEY or position + own + size > block.stop:
-            raise ModelError("an entry is too long")
-        key = key[:shared] + table[position : position + own]
-        position += own + size
-        yield key, slice(position - size, position)
-
-
-def _block_at(table: bytes, position: int) -> tuple[slice, int]:
-    (start, size), position = _varints(table, position, 2)
-    return slice(start, start + size), position
-
-
-class _Entry(NamedTuple):
-    message: Message
-    place: slice
-    block: slice
-
-
-def _entries(table: bytes) -> Iterator[tuple[bytes, _Entry]]:
-    if len(table) < _FOOTER_SIZE or not table.endswith(TABLE_MAGIC):
-        raise ModelError("it is cut short, or is no index at all")
-    _, position = _block_at(table, len(table) - _FOOTER_SIZE)
-    end = 0
-    for _, handle in _rows(table, _block_at(table, position)[0]):
-        block, _ = _block_at(table, handle.start)
-        if block.start < end:
-            raise ModelError("its blocks overlap")
-        end = block.stop
-        for key, place in _rows(table, block):
-            kind = message_class("BundleEntryProto" if key else "BundleHeaderProto")
-            yield key, _Entry(kind.FromString(table[place]), place, block)
+def shard_files(prefix: Path) -> list[Path]:
+    """The data files that lie beside a checkpoint's index."""
+    pattern = re.compile(rf"{re.escape(prefix.name)}\.data-\d{{5,}}-of-\d{{5,}}")
+    return sorted(file for file in prefix.parent.glob("*.data-*") if pattern.fullmatch(file.name))
 
 
 def _ordered(value: int) -> bytes:
@@ -92,18 +47,44 @@ def _ordered(value: int) -> bytes:
     return (value % 256**size ^ header).to_bytes(size)
 
 
-def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
-    """The key of a part of a tensor, given each axis's start and length (-1 for all of it)."""
+def _slice_key(key: bytes, extents: Extents) -> bytes:
     numbers = b"".join(_ordered(number) for extent in extents for number in extent)
-    return b"\0" + name + b"\0\1\1" + bytes([len(extents) % 256]) + numbers
+    return b"\0" + key + b"\0\1\1" + bytes([len(extents) % 256]) + numbers
+
+
+def _box(extents: Extents, shape: Sequence[int]) -> _Box:
+    box = tuple(
+        range(size) if length < 0 else range(start, start + length)
+        for (start, length), size in zip(extents or [(0, -1)] * len(shape), shape)
+    )
+    outside = any(axis.start < 0 or axis.stop > size for axis, size in zip(box, shape))
+    if outside or len(extents) not in (0, len(shape)):
+        raise ModelError(f"its shape is {tuple(shape)}, which has no slice {extents}")
+    return box
+
+
+def _overlap(first: _Box, second: _Box) -> _Box:
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second))
+
+
+def _shape(box: _Box) -> tuple[int, ...]:
+    return tuple(map(len, box))
+
+
+def _view(array: np.ndarray, box: _Box, inner: _Box) -> np.ndarray:
+    """The part `inner` of an array that fills `box`."""
+    axes = (slice(b.start - a.start, b.stop - a.start) for a, b in zip(box, inner))
+    return array[(*axes, ...)]
 
 
 @contextmanager
 def _blaming(subject: str) -> Iterator[None]:
     try:
         yield
-    except ModelError as error:
+    except Damaged as error:
         raise ModelError(f"{subject} is damaged: {error}.") from None
+    except ModelError as error:
+        raise ModelError(f"{subject} cannot be read: {str(error).rstrip('.')}.") from None
     except (IndexError, OverflowError, struct.error, DecodeError):
         raise ModelError(f"{subject} is damaged: it is cut short or garbled.") from None
 
@@ -116,58 +97,135 @@ class Bundle:
         index = Path(f"{prefix}.index")
         self._table = read_file(index, limits)
         with _blaming(f"The checkpoint index {str(index)!r}"):
-            self._entries = dict(_entries(self._table))
-            header = self._entries.pop(b"", None)
-            if header is None or header.message.num_shards < 1 or header.message.endianness:
-                raise ModelError("it lacks the header of a little-endian checkpoint")
-        count = header.message.num_shards
-        suffixes = (f".data-{shard:05}-of-{count:05}" for shard in range(count))
+            self._rows = dict(read_table(self._table))
+            if b"" not in self._rows:
+                raise Damaged("it has no header")
+            header = message_class("BundleHeaderProto").FromString(self._rows[b""])
+            if header.endianness:
+                raise ModelError(
+                    "a big-endian machine wrote it. Load it in TensorFlow on a little-endian one, "
+                    "and save it again"
+                )
+            used = {
+                self._entry(key).shard_id for key in self._rows if key and self._entry(key).size
+            }
+            if not all(0 <= shard < header.num_shards for shard in used):
+                raise Damaged("a tensor lies in a shard that it does not list")
+        self._shard_count = header.num_shards
+        # A shard that holds nothing is often lost in copying, and TensorFlow does not miss it.
+        present = [file.name.removeprefix(prefix.name) for file in shard_files(prefix)]
+        others = [suffix for suffix in present if suffix.endswith(f"-of-{header.num_shards:05}")]
+        suffixes = sorted({*map(self._suffix, used), *others})
         self._shards = {suffix: read_file(Path(f"{prefix}{suffix}"), limits) for suffix in suffixes}
-        self._suffixes = list(self._shards)
+        self._verified: set[bytes] = set()
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._entries
+        return bool(key) and key in self._rows
 
-    def _stored(self, entry: Message) -> memoryview:
-        if min(entry.shard_id, entry.offset, entry.size) < 0:
-            raise ModelError("it has a negative position")
-        shard = memoryview(self._shards[self._suffixes[entry.shard_id]])
-        if entry.offset + entry.size > len(shard):
-            raise ModelError("its data file is cut short")
+    def _suffix(self, shard: int) -> str:
+        return f".data-{shard:05}-of-{self._shard_count:05}"
+
+    def _entry(self, key: bytes) -> Message:
+        return message_class("BundleEntryProto").FromString(self._rows[key])
+
+    def _bytes(self, entry: Message) -> memoryview:
+        if min(entry.offset, entry.size) < 0:
+            raise Damaged("it has a negative position")
+        shard = memoryview(self._shards.get(self._suffix(entry.shard_id), b""))
+        if entry.size and entry.offset + entry.size > len(shard):
+            raise Damaged("its data file is cut short")
         return shard[entry.offset : entry.offset + entry.size]
 
-    def tensor(self, key: bytes, name: str) -> np.ndarray:
-        entry = self._entries[key].message
+    def _array(self, key: bytes, box: _Box, dtype: np.dtype) -> np.ndarray:
+        entry = self._entry(key)
+        data = self._bytes(entry)
+        if key not in self._verified and checksum(data) != entry.crc32c:
+            raise Damaged("its checksum does not match")
+        self._verified.add(key)
+        return from_bytes(data, _shape(box), dtype)
+
+    def _locate(self, region: Region) -> tuple[_Box, np.dtype, dict[bytes, _Box]]:
+        """The region's box and dtype, and the box of each stored piece that it meets, by key."""
+        entry = self._entry(region.key)
+        dtype = decode_dtype(entry.dtype)
+        shape = full_shape(entry.shape, dtype, self._limits)
+        box, exact = _box(region.extents, shape), _slice_key(*region)
+        if not entry.slices:
+            return box, dtype, {region.key: _box((), shape)}
+        if exact in self._rows:
+            return box, dtype, {exact: box}
+        pieces = {}
+        for stored in entry.slices:
+            extents = tuple(
+                (e.start, e.length if e.HasField("length") else -1) for e in stored.extent
+            )
+            if all(_overlap(box, piece := _box(extents, shape))):
+                pieces[_slice_key(region.key, extents)] = piece
+        covered = sum(math.prod(_shape(_overlap(box, piece))) for piece in pieces.values())
+        if covered != math.prod(_shape(box)) or not all(key in self._rows for key in pieces):
+            raise ModelError("the checkpoint holds only some of its slices")
+        return box, dtype, pieces
+
+    def tensor(self, region: Region, name: str) -> np.ndarray:
         with _blaming(f"The variable {name!r} in {str(self._prefix)!r}"):
-            dtype, data = decode_dtype(entry.dtype), self._stored(entry)
-            if checksum(bytes(data)) != entry.crc32c:
-                raise ModelError("its checksum does not match")
-            return from_bytes(data, full_shape(entry.shape, dtype, self._limits), dtype)
+            box, dtype, pieces = self._locate(region)
+            arrays = [(self._array(key, piece, dtype), piece) for key, piece in pieces.items()]
+        if len(arrays) == 1:
+            return _view(*arrays[0], box)
+        whole = np.zeros(_shape(box), dtype)
+        for array, piece in arrays:
+            shared = _overlap(box, piece)
+            _view(whole, box, shared)[...] = _view(array, piece, shared)
+        return whole
 
     def message(self, key: bytes, kind: str) -> Message:
         """The message that a scalar string holds, which is stored behind its length."""
-        entry = self._entries[key].message
         with _blaming(f"The entry {key.decode()!r} in {str(self._prefix)!r}"):
-            data = bytes(self._stored(entry))
-            (length,), start = _varints(data, 0, 1)
+            entry = self._entry(key)
+            data = self._bytes(entry)
+            length, start = read_varint(data, 0)
             if checksum(struct.pack("<I", length), data[start:]) != entry.crc32c:
-                raise ModelError("its checksum does not match")
-            return message_class(kind).FromString(data[start + 4 :])
+                raise Damaged("its checksum does not match")
+            return message_class(kind).FromString(bytes(data[start + 4 :]))
 
-    def files(self, replaced: Mapping[bytes, np.ndarray]) -> dict[str, bytearray]:
-        """The checkpoint's files by suffix. No size changes, so tensors are replaced in place."""
-        table = bytearray(self._table)
-        shards = {suffix: bytearray(data) for suffix, data in self._shards.items()}
-        blocks = {}
-        for key, value in replaced.items():
-            old, place, block = self._entries[key]
-            data, entry = value.tobytes(), type(old).FromString(self._table[place])
+    def files(self, replaced: Mapping[Region, np.ndarray]) -> dict[str, list[Buffer]]:
+        """The checkpoint's files by suffix, in pieces. Each tensor keeps its place and slices."""
+        rows = dict(self._rows)
+        patches: defaultdict[str, list[tuple[int, memoryview]]] = defaultdict(list)
+        for key, array in self._new_pieces(replaced).items():
+            entry, data = self._entry(key), raw_bytes(array)
             entry.crc32c = checksum(data)
-            # A memoryview refuses contents of another length.
-            shard = memoryview(shards[self._suffixes[entry.shard_id]])
-            shard[entry.offset : entry.offset + entry.size] = data
-            memoryview(table)[place] = entry.SerializeToString()
-            blocks[block.start] = block.stop + 1
-        for start, end in blocks.items():
-            struct.pack_into("<I", table, end, checksum(bytes(table[start:end])))
-        return {**shards, ".index": table}
+            rows[key] = entry.SerializeToString()
+            patches[self._suffix(entry.shard_id)].append((entry.offset, data))
+        files = {suffix: _patched(shard, patches[suffix]) for suffix, shard in self._shards.items()}
+        files[".index"] = [write_table(rows.items()) if replaced else self._table]
+        return files
+
+    def _new_pieces(self, replaced: Mapping[Region, np.ndarray]) -> dict[bytes, np.ndarray]:
+        arrays: dict[bytes, np.ndarray] = {}
+        copied = set()
+        for region, value in replaced.items():
+            box, dtype, pieces = self._locate(region)
+            for key, piece in pieces.items():
+                shared = _overlap(box, piece)
+                if shared == piece and key not in copied:
+                    arrays[key] = _view(value, box, piece)
+                    continue
+                if key not in copied:
+                    arrays[key] = arrays.get(key, self._array(key, piece, dtype)).copy()
+                    copied.add(key)
+                _view(arrays[key], piece, shared)[...] = _view(value, box, shared)
+        return arrays
+
+
+def _patched(shard: bytes, patches: list[tuple[int, memoryview]]) -> list[Buffer]:
+    pieces: list[Buffer] = []
+    end = 0
+    for offset, data in sorted(patches, key=lambda patch: patch[0]):
+        if offset < end:
+            raise ModelError(
+                "The checkpoint cannot be saved: two of its tensors share their bytes."
+            )
+        pieces += [memoryview(shard)[end:offset], data]
+        end = offset + len(data)
+    return [*pieces, memoryview(shard)[end:]]

@@ -1,8 +1,9 @@
 """The three ways in which a model lies on disk: finding its files, and writing them back."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -10,19 +11,36 @@ from typing import ClassVar
 import numpy as np
 from google.protobuf import text_format
 
-from jaxops.formats._files import staged
-from jaxops.formats.tensorflow._bundle import Bundle
+from jaxops.formats._companions import (
+    CHECKPOINT_SUFFIX,
+    FINGERPRINT,
+    SAVED_MODEL_EXTRAS,
+    SAVED_MODEL_GRAPHS,
+    stamp,
+)
+from jaxops.formats._detect import describe_folder
+from jaxops.formats._files import (
+    Changes,
+    PathName,
+    absolute,
+    changing_together,
+    names_folder,
+    same_contents,
+    writing,
+)
+from jaxops.formats._wire import Buffer
+from jaxops.formats.tensorflow._bundle import Bundle, Region, shard_files
 from jaxops.formats.tensorflow._messages import message_class
 from jaxops.formats.tensorflow._parsing import GraphFile, parse_text, read_file
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits
 
 Constants = Mapping[str, np.ndarray]  # by stored name
-Variables = Mapping[bytes, np.ndarray]  # by checkpoint key
+Variables = Mapping[Region, np.ndarray]
 
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_EXTRAS = ("assets/**/*", "assets.extra/**/*", "keras_metadata.pb")
-_CHECKPOINT_SUFFIX = re.compile(r"\.(meta|index|data-\d+-of-\d+)$", re.IGNORECASE)
+_VARIABLES = Path("variables", "variables")
+_STATE_FILE = "checkpoint"  # a training run's list of its checkpoints
+_LATEST_ENTRY = re.compile(rb"""(?<!\w)model_checkpoint_path\s*:\s*(["'])(?:\\.|(?!\1).)*\1""")
 
 
 @dataclass(frozen=True)
@@ -33,9 +51,9 @@ class Frozen:
     graph: GraphFile
     bundle: Bundle | None = None
 
-    def write(self, path: Path, constants: Constants, variables: Variables) -> None:
-        with staged(path) as file:
-            file.write_bytes(self.graph.with_constants(constants))
+    def write(self, path: PathName, constants: Constants, variables: Variables) -> None:
+        with writing(path) as stream:
+            stream.writelines(self.graph.pieces(constants))
 
 
 @dataclass(frozen=True)
@@ -46,30 +64,44 @@ class SavedModel:
     graph: GraphFile
     bundle: Bundle | None
     extras: Mapping[Path, bytes | Path]
+    folder: Path
+    stamp: tuple[int, int, int]  # of the graph's file
 
-    def write(self, path: Path, constants: Constants, variables: Variables) -> None:
-        folder = path.parent if path.name in _SAVED_MODEL_FILES else path
-        name = _SAVED_MODEL_FILES[self.graph.text is not None]
-        files: dict[Path, bytes | bytearray | Path] = dict(self.extras)
-        files[Path(name)] = self.graph.with_constants(constants)
-        for suffix, data in self.bundle.files(variables).items() if self.bundle else ():
-            files[Path("variables", f"variables{suffix}")] = data
-        clashes = sorted({file.parts[0] for file in files if (folder / file.parts[0]).exists()})
-        if clashes and not any((folder / other).exists() for other in _SAVED_MODEL_FILES):
-            raise FileExistsError(
-                f"{folder} is not a SavedModel, and has a {clashes[0]!r} of its own"
+    def write(self, path: PathName, constants: Constants, variables: Variables) -> None:
+        target, name = absolute(path), SAVED_MODEL_GRAPHS[self.graph.text is not None]
+        folder = target.parent if target.name in SAVED_MODEL_GRAPHS else target.resolve()
+        if folder.exists() and not folder.is_dir():
+            raise FileExistsError(f"{folder} exists and is not a folder")
+        with changing_together(folder / SAVED_MODEL_GRAPHS[0]) as changes:
+            graphs = [folder / other for other in SAVED_MODEL_GRAPHS if (folder / other).exists()]
+            if not graphs:
+                self._check_room(folder)
+            if self.bundle:
+                _write_bundle(changes, _VARIABLES, self.bundle.files(variables))
+            _write(graph := changes.file(name), self.graph.pieces(constants))
+            # Whether the folder still holds this model, as it was loaded or as it was last saved.
+            is_home = folder == self.folder and (
+                self.stamp in map(stamp, graphs) or same_contents(graph, folder / name)
             )
-        with staged(folder / name) as main:
-            for file, content in files.items():
-                target = main.parent / file
-                target.parent.mkdir(parents=True, exist_ok=True)
+            for file, content in self.extras.items():
+                if is_home and os.path.lexists(folder / file):
+                    continue  # it may have been edited since
                 if isinstance(content, Path):
-                    target.symlink_to(content)
+                    changes.file(file).symlink_to(content)
                 else:
-                    target.write_bytes(content)
-        # What is left of an earlier model would shadow this one, or misdescribe it.
-        for stale in {*_SAVED_MODEL_FILES, "fingerprint.pb"} - {name}:
-            (folder / stale).unlink(missing_ok=True)
+                    changes.file(file).write_bytes(content)
+            # What is left of an earlier model would shadow this one, or misdescribe it.
+            for stale in {*SAVED_MODEL_GRAPHS, FINGERPRINT} - {name} if graphs else ():
+                changes.remove(stale)
+
+    def _check_room(self, folder: Path) -> None:
+        """In a folder that holds no SavedModel, no file is ours to replace."""
+        tops = {file.parts[0] for file in (*self.extras, *([_VARIABLES] if self.bundle else []))}
+        for name in sorted({*tops, FINGERPRINT}):
+            if os.path.lexists(folder / name):
+                raise FileExistsError(
+                    f"{folder} is not a SavedModel, and has a {name!r} of its own"
+                )
 
 
 @dataclass(frozen=True)
@@ -82,19 +114,55 @@ class Checkpoint:
     name: str
     given_as_folder: bool
 
-    def write(self, path: Path, constants: Constants, variables: Variables) -> None:
-        prefix = Path(_CHECKPOINT_SUFFIX.sub("", str(path)))
-        in_folder = path.is_dir() or (self.given_as_folder and not path.suffix)
-        prefix = path / self.name if in_folder else prefix
-        with staged(Path(f"{prefix}.meta")) as meta:
-            meta.write_bytes(self.graph.with_constants(constants))
-            for suffix, data in self.bundle.files(variables).items() if self.bundle else ():
-                meta.with_name(prefix.name + suffix).write_bytes(data)
-            # An existing record of a training run is replaced only to make the folder load.
-            latest = _latest(prefix.parent, self.graph.limits)
-            if latest is None or (in_folder and latest != prefix):
-                state = message_class("CheckpointState")(model_checkpoint_path=prefix.name)
-                meta.with_name("checkpoint").write_bytes(text_format.MessageToBytes(state))
+    def write(self, path: PathName, constants: Constants, variables: Variables) -> None:
+        target = absolute(path)
+        if _is_state_file(target) and not Path(f"{target}.index").exists():
+            path = target = target.parent
+        is_prefix = target.suffix or Path(f"{target}.index").exists() or not self.given_as_folder
+        in_folder = names_folder(path) or not is_prefix
+        prefix = target.resolve() / self.name if in_folder else _without_suffix(target)
+        with changing_together(Path(f"{prefix}.meta")) as changes:
+            if self.bundle:
+                _write_bundle(changes, Path(prefix.name), self.bundle.files(variables))
+            _write(changes.file(f"{prefix.name}.meta"), self.graph.pieces(constants))
+            # An existing record of a training run is changed only to make the folder load.
+            state = prefix.with_name(_STATE_FILE)
+            if not state.exists():
+                changes.file(_STATE_FILE).write_bytes(_with_latest(b"", prefix.name))
+            elif in_folder and _latest(prefix.parent, self.graph.limits) != prefix:
+                changes.file(_STATE_FILE).write_bytes(_with_latest(state.read_bytes(), prefix.name))
+
+
+def _write(file: Path, pieces: Iterable[Buffer]) -> None:
+    with file.open("wb") as stream:
+        stream.writelines(pieces)
+
+
+def _write_bundle(changes: Changes, prefix: Path, files: Mapping[str, Iterable[Buffer]]) -> None:
+    for suffix, pieces in files.items():
+        _write(changes.file(f"{prefix}{suffix}"), pieces)
+    for shard in shard_files(changes.folder / prefix):  # the old one may have had another number
+        if shard.name.removeprefix(prefix.name) not in files:
+            changes.remove(shard)
+
+
+def _with_latest(state: bytes, name: str) -> bytes:
+    """The text of a state file with another latest checkpoint, and all else as it was."""
+    entry = text_format.MessageToBytes(message_class("CheckpointState")(model_checkpoint_path=name))
+    changed, count = _LATEST_ENTRY.subn(lambda _: entry.rstrip(), state)
+    return changed if count else entry + state
+
+
+def _is_state_file(path: Path) -> bool:
+    return path.name == _STATE_FILE and path.is_file() and bool(_indexes(path.parent))
+
+
+def _indexes(folder: Path) -> list[Path]:
+    return sorted(filter(Path.exists, folder.glob("*.index")))
+
+
+def _without_suffix(path: Path) -> Path:
+    return Path(CHECKPOINT_SUFFIX.sub("", str(path)))
 
 
 Layout = Frozen | SavedModel | Checkpoint
@@ -102,31 +170,31 @@ Layout = Frozen | SavedModel | Checkpoint
 
 def open_model(path: Path, limits: Limits) -> Layout:
     """Reads the model that `path` is, holds or is a part of."""
-    if path.name == "checkpoint" and path.is_file() and any(path.parent.glob("*.index")):
+    if _is_state_file(path):
         path = path.parent
     file = _graph_file(path, limits)
     graph = GraphFile.read(file, limits)
     if graph.kind == "SavedModel":
-        prefix = file.parent / "variables" / "variables"
-        bundle = _bundle(prefix, limits)
-        return SavedModel(graph, bundle, dict(_extras(file, limits)))
+        bundle, extras = _bundle(file.parent / _VARIABLES, limits), dict(_extras(file, limits))
+        return SavedModel(graph, bundle, extras, file.parent.resolve(), stamp(file))
     if graph.kind == "MetaGraphDef":
         prefix = _checkpoint_prefix(path, limits)
-        if file == path and not _CHECKPOINT_SUFFIX.search(path.name):
+        if file == path and not CHECKPOINT_SUFFIX.search(path.name):
             prefix = path.with_suffix("")
         return Checkpoint(graph, _bundle(prefix, limits), prefix.name, path.is_dir())
     return Frozen(graph)
 
 
 def _bundle(prefix: Path, limits: Limits) -> Bundle | None:
-    return Bundle(prefix, limits) if os.path.lexists(f"{prefix}.index") else None
+    return Bundle(prefix, limits) if os.path.exists(f"{prefix}.index") else None
 
 
 def _extras(graph_file: Path, limits: Limits) -> Iterator[tuple[Path, bytes | Path]]:
     folder = graph_file.parent
     # In a download cache every file is a link into one folder. Other links are not followed.
     home, cache = folder.resolve(), graph_file.resolve().parent
-    for file in (file for pattern in _EXTRAS for file in folder.glob(pattern) if file.is_file()):
+    tops = [folder / name for name in SAVED_MODEL_EXTRAS]
+    for file in filter(Path.is_file, (file for top in tops for file in (top, *top.rglob("*")))):
         target = file.resolve()
         is_own = target.is_relative_to(home) or target.parent == cache
         yield file.relative_to(folder), read_file(file, limits) if is_own else target
@@ -134,16 +202,20 @@ def _extras(graph_file: Path, limits: Limits) -> Iterator[tuple[Path, bytes | Pa
 
 def _graph_file(path: Path, limits: Limits) -> Path:
     if path.is_dir():
-        for name in _SAVED_MODEL_FILES:
-            if os.path.lexists(path / name):
-                return path / name
+        graphs = [path / name for name in SAVED_MODEL_GRAPHS if os.path.lexists(path / name)]
+        if graphs:
+            return max(graphs, key=Path.exists)  # the first that is not a broken link
     elif path.is_file() and not re.search(r"\.(index|data-\d+-of-\d+)$", path.name):
         return path
     prefix = _checkpoint_prefix(path, limits)
     # A training run often saves its graph once, and its weights under many prefixes.
-    own, others = Path(f"{prefix}.meta"), list(prefix.parent.glob("*.meta"))
-    if own.exists() or len(others) == 1:
-        return own if own.exists() else others[0]
+    own = Path(f"{prefix}.meta")
+    if own.exists():
+        return own
+    others = sorted(filter(Path.exists, prefix.parent.glob("*.meta")))
+    graphs = (GraphFile.read(other, limits).message for other in others)
+    if others and all(first == second for first, second in itertools.pairwise(graphs)):
+        return others[0]
     raise ModelError(
         f"The checkpoint {str(prefix)!r} has no {own.name!r} beside it, so it holds weights but "
         "no graph. If it is part of a SavedModel, load that folder; otherwise export one."
@@ -152,20 +224,20 @@ def _graph_file(path: Path, limits: Limits) -> Path:
 
 def _checkpoint_prefix(path: Path, limits: Limits) -> Path:
     if not path.is_dir():
-        return Path(_CHECKPOINT_SUFFIX.sub("", str(path)))
+        return _without_suffix(path)
     latest = _latest(path, limits)
-    prefixes = sorted(index.with_suffix("") for index in path.glob("*.index"))
+    prefixes = [index.with_suffix("") for index in _indexes(path)]
     if latest in prefixes or len(prefixes) == 1:
         return latest if latest and latest in prefixes else prefixes[0]
     if prefixes:
         names = [prefix.name for prefix in prefixes]
         raise ModelError(f"{str(path)!r} holds several checkpoints. Name one of {names}.")
-    raise ModelError(f"{str(path)!r} holds neither a saved_model.pb nor a checkpoint.")
+    raise ModelError(f"{str(path)!r} {describe_folder(path)}")
 
 
 def _latest(folder: Path, limits: Limits) -> Path | None:
     """The prefix that the folder's `checkpoint` file names, taken to be in that folder."""
-    file = folder / "checkpoint"
+    file = folder / _STATE_FILE
     if not file.is_file():
         return None
     state = parse_text(read_file(file, limits), "CheckpointState", file)

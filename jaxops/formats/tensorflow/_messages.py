@@ -67,7 +67,9 @@ _SCHEMA = {
     "CheckpointState": "model_checkpoint_path=1:string",
     "BundleHeaderProto": "num_shards=1:int32 endianness=2:int32",
     "BundleEntryProto": """dtype=1:DataType shape=2:TensorShapeProto shard_id=3:int32
-        offset=4:int64 size=5:int64 crc32c=6:fixed32|""",
+        offset=4:int64 size=5:int64 crc32c=6:fixed32| slices=7:TensorSliceProto[]""",
+    "TensorSliceProto": "extent=1:Extent[]",
+    "Extent": "start=1:int64 length=2:int64|",
     "TrackableObjectGraph": "nodes=1:TrackableObject[]",
     "TrackableObject": "attributes=2:SerializedTensor[]",
     "SerializedTensor": "checkpoint_key=3:string",

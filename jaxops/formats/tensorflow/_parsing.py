@@ -2,18 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from google.protobuf import text_format
+from google.protobuf import text_encoding, text_format
 from google.protobuf.message import DecodeError
 
-from jaxops.formats.tensorflow._attributes import decode_tensor
+from jaxops.formats._wire import Buffer, Payloads, raw_bytes
+from jaxops.formats.tensorflow._attributes import decode_dtype
 from jaxops.formats.tensorflow._functions import constant_name
 from jaxops.formats.tensorflow._messages import Message, message_class
+from jaxops.formats.tensorflow._table import TABLE_MAGIC
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits, check_bytes
 
@@ -25,7 +28,7 @@ _FIRST_FIELDS = {
 }
 _TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#.*+)*+(\w+)\s*[:{<]")
 _TEXT_TOKEN = re.compile(rb""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'|#.*|(\w+)|([{<])|([}>])""")
-TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")  # ends a LevelDB table
+_TEXT_CHUNK = 2**16  # bytes that are escaped at a time
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -67,19 +70,21 @@ def _binary_readings(data: bytes) -> Iterator[Message]:
             continue
 
 
-def _nodes(message: Message) -> Iterator[tuple[str, tuple[bytes, int], Message]]:
-    """Each node with its stored name, and its field's name and rank among all such fields."""
+def _constants(message: Message) -> Iterator[tuple[str, tuple[bytes, int], Message]]:
+    """Each Const's stored name, its field's name and rank among such fields, and its tensor."""
     seen: Counter[bytes] = Counter()
     for graph in _graphs(message):
         bodies = [(f.signature.name, b"node_def", f.node_def) for f in graph.library.function]
         for function, field, nodes in [(None, b"node", graph.node), *bodies]:
             for node in nodes:
                 seen[field] += 1
-                yield constant_name(function, node.name), (field, seen[field]), node
+                if node.op == "Const" and "value" in node.attr:
+                    name, tensor = constant_name(function, node.name), node.attr["value"].tensor
+                    yield name, (field, seen[field]), tensor
 
 
 def _tensor_spans(text: bytes) -> Iterator[tuple[tuple[bytes, int], slice]]:
-    """Where the inside of each node's tensor attribute lies, with the node as `_nodes` has it."""
+    """Where the inside of each node's tensor attribute lies, placed as `_constants` has it."""
     seen: Counter[bytes] = Counter()
     path: list[bytes] = []
     field, start = b"", 0
@@ -127,28 +132,51 @@ class GraphFile:
     def kind(self) -> str:
         return self.message.DESCRIPTOR.name
 
-    def with_constants(self, values: Mapping[str, np.ndarray]) -> bytes:
+    def pieces(self, values: Mapping[str, np.ndarray]) -> Iterable[Buffer]:
         """The file's contents, with the Const nodes of these stored names holding `values`."""
-        message = type(self.message)()
-        message.CopyFrom(self.message)
-        changed = {}
-        for name, place, node in _nodes(message):
-            if name in values and node.op == "Const":
-                tensor, value = node.attr["value"].tensor, values[name]
-                old = decode_tensor(tensor, self.limits)
-                # Another graph of the same SavedModel may use the name for something else.
-                if (old.shape, old.dtype) == (value.shape, value.dtype):
-                    new = type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
-                    new.tensor_content = value.tobytes()
-                    tensor.CopyFrom(new)
-                    changed[place] = new
-        if self.text is None:
-            return message.SerializeToString(deterministic=True)
-        # Text is patched, not printed again, which would lose comments and undeclared fields.
-        pieces, end = [], 0
-        for place, span in _tensor_spans(self.text):
+        if self.text is not None:
+            return self._patched_text(self.text, values)
+        payloads = Payloads()
+        return payloads.fill(self._outline(values, payloads))
+
+    def _outline(self, values: Mapping[str, np.ndarray], payloads: Payloads) -> bytes:
+        copy = type(self.message)()
+        copy.CopyFrom(self.message)
+        for (name, _, old), (_, _, tensor) in zip(_constants(self.message), _constants(copy)):
+            if name in values and _fits(values[name], old):
+                tensor.CopyFrom(_emptied(old))
+                tensor.tensor_content = payloads.token(partial(raw_bytes, values[name]))
+            elif old.tensor_content:
+                tensor.tensor_content = payloads.token(partial(getattr, old, "tensor_content"))
+        return copy.SerializeToString(deterministic=True)
+
+    def _patched_text(self, text: bytes, values: Mapping[str, np.ndarray]) -> Iterator[Buffer]:
+        """Printing the message again would lose comments and undeclared fields."""
+        changed = {
+            place: (tensor, raw_bytes(values[name]))
+            for name, place, tensor in _constants(self.message)
+            if name in values and _fits(values[name], tensor)
+        }
+        end = 0
+        for place, span in _tensor_spans(text):
             if place in changed:
-                printed = text_format.MessageToString(changed[place], as_one_line=True)
-                pieces += [self.text[end : span.start], f" {printed} ".encode()]
+                tensor, data = changed[place]
+                head = text_format.MessageToString(_emptied(tensor), as_one_line=True)
+                yield memoryview(text)[end : span.start]
+                yield f' {head} tensor_content: "'.encode()
+                for start in range(0, len(data), _TEXT_CHUNK):
+                    chunk = bytes(data[start : start + _TEXT_CHUNK])
+                    yield text_encoding.CEscape(chunk, False).encode()
+                yield b'" '
                 end = span.stop
-        return b"".join([*pieces, self.text[end:]])
+        yield memoryview(text)[end:]
+
+
+def _emptied(tensor: Message) -> Message:
+    return type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
+
+
+def _fits(value: np.ndarray, tensor: Message) -> bool:
+    """Another graph of the same SavedModel may use a constant's name for something else."""
+    shape = tuple(dim.size for dim in tensor.tensor_shape.dim)
+    return shape == value.shape and decode_dtype(tensor.dtype) == value.dtype

@@ -1,14 +1,17 @@
 """Reads a frozen graph, a SavedModel or a checkpoint."""
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from jaxops.formats._files import PathName
+from jaxops.formats.tensorflow._bundle import Region
 from jaxops.formats.tensorflow._frozen import frozen_kinds
 from jaxops.formats.tensorflow._functions import FUNCTION_ATTRIBUTES, Inliner
 from jaxops.formats.tensorflow._interface import choose_signature, find_interface
-from jaxops.formats.tensorflow._layouts import open_model
+from jaxops.formats.tensorflow._layouts import Layout, open_model
 from jaxops.formats.tensorflow._lists import rewire_lists
 from jaxops.formats.tensorflow._lowering import ALL_OPS, Lowering
 from jaxops.formats.tensorflow._messages import Message, message_class
@@ -45,15 +48,20 @@ def read(
         overridden=overridden,
         limits=limits,
     )
-    nodes, keys = lowering.lower(interface.nodes), variables.keys
+    nodes = lowering.lower(interface.nodes)
     check_bytes(limits, [sum(lowering.declared_bytes.values())], np.uint8, "What the graph stores")
 
-    def write(path: Path, values: Mapping[str, np.ndarray]) -> None:
-        constants = {name: value for name, value in values.items() if name not in keys}
-        layout.write(path, constants, {keys[name]: values[name] for name in values if name in keys})
-
+    write = partial(_write, layout, variables.regions)
     _, names, inputs, outputs, specs = interface
     return Source(layout.format, nodes, names, inputs, outputs, write, specs)
+
+
+def _write(
+    layout: Layout, regions: Mapping[str, Region], path: PathName, values: Mapping[str, np.ndarray]
+) -> None:
+    constants = {name: value for name, value in values.items() if name not in regions}
+    variables = {regions[name]: value for name, value in values.items() if name in regions}
+    layout.write(path, constants, variables)
 
 
 def _serving_graph(file: GraphFile) -> tuple[Message, Message]:

@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from jaxops.formats.tensorflow._attributes import decode_dtype, decode_shape, is_inexact
-from jaxops.formats.tensorflow._bundle import Bundle, slice_key
+from jaxops.formats.tensorflow._bundle import Bundle, Region
 from jaxops.formats.tensorflow._functions import split_tensor_name
 from jaxops.formats.tensorflow._messages import Message, message_class
 from jaxops.formats.tensorflow._tracing import ROUTES, Tracer
@@ -24,7 +24,7 @@ class Variables:
     """The variables of a graph, and their values if it has a checkpoint.
 
     Attributes:
-        keys: Each variable's key in the checkpoint, by stored name.
+        regions: Where each variable lies in the checkpoint, by stored name.
         has_floats: Whether any variable holds floats. If none does, the graph was frozen.
     """
 
@@ -34,7 +34,8 @@ class Variables:
         self._bundle = bundle
         variables = [name for name, node in nodes.items() if node.op_type in VARIABLES]
         restored = dict(_restored(meta_graph.saver_def.restore_op_name, nodes)) if variables else {}
-        keys = {name: restored.get(name, name.encode()) for name in variables}
+        regions = {name: restored.get(name, Region(name.encode())) for name in variables}
+        keys = {name: region.key for name, region in regions.items()}
         saved = _saved_variables(meta_graph, bundle)
         given = {name: saved[key].name if key in saved else name for name, key in keys.items()}
         # TensorFlow 2 lets variables share a name. Those keep their nodes' names, which differ.
@@ -44,7 +45,7 @@ class Variables:
         }
         if len(set(self._names.values())) < len(variables):
             self._names = dict(zip(variables, variables))
-        self.keys = {self._names[node]: key for node, key in keys.items()}
+        self.regions = {self._names[node]: region for node, region in regions.items()}
         self._trainable = _trainable_variables(meta_graph)
         self._trainable |= {n for n, key in keys.items() if key in saved and saved[key].trainable}
         self.has_floats = any(_holds_floats(nodes[name]) for name in variables)
@@ -58,7 +59,7 @@ class Variables:
                 "SavedModel or the checkpoint, or freeze the graph first"
             )
         name = self._names[node.name]
-        if self.keys[name] not in self._bundle:
+        if self.regions[name].key not in self._bundle:
             raise ModelError("it is a variable that the checkpoint holds no value for")
         if "dtype" not in node.attrs:
             raise ModelError("it has no data type")
@@ -66,7 +67,7 @@ class Variables:
         if dtype.hasobject:
             raise ModelError("it is a variable of strings, which JAX cannot compute with")
         shape = decode_shape(node.attrs["shape"].shape) if "shape" in node.attrs else None
-        read = partial(_read, self._bundle, self.keys[name], name, shape, dtype)
+        read = partial(_read, self._bundle, self.regions[name], name, shape, dtype)
         is_weight = node.name in self._trainable and _holds_floats(node)
         return Stored(name, read, Kind.WEIGHT if is_weight else Kind.STATE)
 
@@ -76,9 +77,9 @@ def _holds_floats(variable: Node) -> bool:
 
 
 def _read(
-    bundle: Bundle, key: bytes, name: str, shape: tuple[int | None, ...] | None, dtype: np.dtype
+    bundle: Bundle, region: Region, name: str, shape: tuple[int | None, ...] | None, dtype: np.dtype
 ) -> np.ndarray:
-    value = bundle.tensor(key, name)
+    value = bundle.tensor(region, name)
     # Old graphs write an unknown shape as they do a scalar's.
     fits = not shape or (
         len(shape) == value.ndim and all(n in (None, m) for n, m in zip(shape, value.shape))
@@ -91,8 +92,8 @@ def _read(
     return value
 
 
-def _restored(restore_op: str, nodes: Mapping[str, Node]) -> Iterator[tuple[str, bytes]]:
-    """Each variable that the op assigns from a checkpoint, with the key that it reads."""
+def _restored(restore_op: str, nodes: Mapping[str, Node]) -> Iterator[tuple[str, Region]]:
+    """Each variable that the op assigns from a checkpoint, with the region that it reads."""
     tracer = Tracer(nodes, ROUTES | {"Reshape": 0})
     pending, seen = [split_tensor_name(restore_op).node], set()
     while pending:
@@ -109,8 +110,8 @@ def _restored(restore_op: str, nodes: Mapping[str, Node]) -> Iterator[tuple[str,
             name, part = (_string_at(tracer.producer(restore, k), index) for k in (1, 2))
             # A part is written as the whole's sizes, then "start,length" or "-" for each axis.
             axes = re.findall(rb"(\d{1,18}),(\d{1,18})|-", part.rpartition(b" ")[2])
-            extents = [(int(start or 0), int(length or -1)) for start, length in axes]
-            yield variable.name, slice_key(name, extents) if extents else name
+            extents = tuple((int(start or 0), int(length or -1)) for start, length in axes)
+            yield variable.name, Region(name, extents)
 
 
 def _string_at(constant: Node | None, index: int) -> bytes:

@@ -1,8 +1,8 @@
 """What a format's reader hands to the compiler."""
 
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Source:
         specs: The shapes and dtypes that the file declares.
         sequences: The inputs that take a list of arrays. Their specs are the elements'.
         write: Saves the model at a path, with the given stored tensors replaced. They arrive in
-            the file's shapes and dtypes. It must leave an existing file alone if it fails.
+            the file's shapes and dtypes. It writes through `formats._files`.
     """
 
     format: str
@@ -31,7 +31,7 @@ class Source:
     names: Mapping[str, Ref]
     inputs: Mapping[Ref, str]
     outputs: Sequence[str]
-    write: Callable[[Path, Mapping[str, np.ndarray]], None]
+    write: Callable[[str | os.PathLike[str], Mapping[str, np.ndarray]], None]
     specs: Mapping[Ref, TensorSpec] = field(default_factory=dict)
     sequences: Collection[Ref] = ()
 

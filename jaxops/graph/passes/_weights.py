@@ -1,8 +1,7 @@
 """Sorts a program's stored tensors into weights, state and static constants."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import jax
@@ -18,6 +17,8 @@ from jaxops.graph.ir._values import STATIC_LIMIT, Tensor, is_floating, is_numeri
 from jaxops.graph.passes._simplify import Dataflow
 
 Trainable = Iterable[str] | Callable[[str], bool] | None
+
+_RUN = 2**16  # elements
 
 
 @dataclass(frozen=True)
@@ -111,12 +112,31 @@ def changed_tensors(weights: Weights, values: Mapping[str, Tensor]) -> dict[str,
         old, new = weights.stored[name].read(), np.asarray(value)
         if new.shape != old.shape:
             raise ModelError(f"{name!r} has shape {old.shape} in the model; got {new.shape}.")
-        loaded = old if new.dtype == old.dtype else narrow(old)
-        same = np.all(_bytes(new.astype(loaded.dtype)) == _bytes(loaded), axis=-1)
-        if not same.all():
-            changed[name] = np.where(same.reshape(old.shape), old, new.astype(old.dtype))
+        if not _is_same(old, new):
+            changed[name] = new if new.dtype == old.dtype else _merged(old, new)
     return changed
 
 
-def _bytes(array: np.ndarray) -> np.ndarray:
-    return np.frombuffer(array.tobytes(), np.uint8).reshape(math.prod(array.shape), array.itemsize)
+def _runs(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """The arrays' elements a run at a time, so that no temporary is as large as a weight."""
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, arrays[0].size, _RUN):
+        yield [array[start : start + _RUN] for array in flat]
+
+
+def _unchanged(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Which elements of `new` have the bits that `old` was loaded with."""
+    loaded = old if new.dtype == old.dtype else narrow(old)
+    bits = np.dtype(f"u{loaded.itemsize}" if loaded.itemsize <= 8 else f"V{loaded.itemsize}")
+    return new.astype(loaded.dtype, copy=False).view(bits) == loaded.view(bits)
+
+
+def _is_same(old: np.ndarray, new: np.ndarray) -> bool:
+    return all(_unchanged(*run).all() for run in _runs(old, new))
+
+
+def _merged(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    merged = new.astype(old.dtype, order="C")
+    for result, before, after in _runs(merged, old, new):
+        np.copyto(result, before, where=_unchanged(before, after))
+    return merged

@@ -163,7 +163,7 @@ class SameDiff(BaseOps, Runner):
 
     def save(self, file: str | os.PathLike[str], saveUpdaterState: bool = False) -> None:
         """Writes ND4J's FlatBuffers file. If that fails, a file that was there stays as it was."""
-        write(_storage.export(self, with_updater=saveUpdaterState), Path(file).expanduser())
+        write(_storage.export(self, with_updater=saveUpdaterState), file)
 
     def asFlatFile(self, file: str | os.PathLike[str], withUpdaterState: bool = True) -> None:
         self.save(file, withUpdaterState)
