@@ -82,7 +82,7 @@ def _path(word: str) -> Path:
 def _inspect(arguments: argparse.Namespace, limits: Limits) -> None:
     if arguments.dot:
         _check_output(arguments.dot, arguments.model)
-    source = read_source(arguments.model, arguments.signature, (), limits)
+    source = read_source(arguments.model, arguments.signature, {}, limits)
     summary, graph = summarise(source, arguments.outputs, arguments.cut, limits)
     if arguments.dot:
         with writing(arguments.dot) as stream:

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from jaxops.formats._detect import detect
 from jaxops.graph._model import Model, build_model
 from jaxops.graph.ir._limits import Limits
 from jaxops.graph.ir._source import Source
+from jaxops.graph.ops._tables import Overrides
 
 
 def load(
@@ -50,21 +51,18 @@ def load(
     for op_type, function in (ops or {}).items():
         if not callable(function):
             check.fail(f"ops[{op_type!r}]", "a function", type(function).__name__)
-    source = read_source(Path(path), signature, ops or (), limits)
+    source = read_source(Path(path), signature, ops or {}, limits)
     return build_model(
         source,
         outputs=outputs,
         inputs=inputs,
         trainable=trainable,
-        ops=ops,
         max_steps=max_steps,
         limits=limits,
     )
 
 
-def read_source(
-    path: Path, signature: str | None, overridden: Collection[str], limits: Limits
-) -> Source:
+def read_source(path: Path, signature: str | None, overrides: Overrides, limits: Limits) -> Source:
     path = path.expanduser()
     extra = detect(path)
     try:
@@ -74,4 +72,4 @@ def read_source(
             f'Reading {str(path)!r} needs {error.name!r}: pip install "jaxops[{extra}]"',
             name=error.name,
         ) from error
-    return reader.read(path, signature=signature, overridden=overridden, limits=limits)
+    return reader.read(path, signature=signature, overrides=overrides, limits=limits)

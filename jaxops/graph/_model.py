@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, overload
 
@@ -19,7 +20,8 @@ from jaxops.graph.ir._names import Tensors
 from jaxops.graph.ir._nodes import Ref, TensorSpec
 from jaxops.graph.ir._source import Source
 from jaxops.graph.ir._values import STATIC_LIMIT, canonical, is_numeric
-from jaxops.graph.passes._compile import Overrides, Program, check_ops, compile_program
+from jaxops.graph.passes._channels_last import keep_channels_last
+from jaxops.graph.passes._compile import Program, check_ops, compile_program
 from jaxops.graph.passes._weights import Trainable, Weights, changed_tensors, read_weights
 from jaxops.graph.run._feeds import Feeds, match_stored
 from jaxops.graph.run._structured import StructuredEvaluator
@@ -31,7 +33,7 @@ _TRACE_ALL, _FIX_SETTINGS, _NO_JIT = range(3)  # what `__call__` tries, in turn
 
 
 class Model:
-    """A model file as a pure JAX function. `jaxops.load` makes one.
+    """A model file as a pure JAX function. `jaxops.load` makes one, and it can be pickled.
 
     Attributes:
         params: The weights, by the file's names.
@@ -60,7 +62,6 @@ class Model:
         self._source, self._program, self._weights = source, program, weights
         self._max_steps, self._limits = max_steps, limits
         self._feeds = Feeds(source, program.inputs)
-        self._compiled = jax.jit(self._run_with_settings, static_argnums=0)
         self._strategies: dict[tuple[Any, ...], int] = {}
 
     def __repr__(self) -> str:
@@ -68,6 +69,13 @@ class Model:
             f"<jaxops.Model from {self._source.format}: {list(self.inputs)} -> "
             f"{list(self._program.outputs)}, {sum(p.size for p in self.params.values()):,} weights>"
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+
+    @cached_property
+    def _compiled(self) -> Callable[..., Arrays]:
+        return jax.jit(self._run_with_settings, static_argnums=0)
 
     @cached_property
     def outputs(self) -> dict[str, TensorSpec]:
@@ -270,12 +278,11 @@ def build_model(
     outputs: Iterable[str] | None = None,
     inputs: Iterable[str] | None = None,
     trainable: Trainable = None,
-    ops: Overrides | None = None,
     max_steps: int | None = None,
     limits: Limits = Limits(),  # noqa: B008 (frozen)
 ) -> Model:
     """Compiles a source. The arguments are those of `jaxops.load`."""
-    program = compile_program(source, outputs, inputs, ops or {}, limits)
+    program = compile_program(source, outputs, inputs, limits)
     check_ops(program.graph)
     weights = read_weights(program.graph, program.assigned, trainable, limits)
     dtypes = weights.file_dtypes | {wanted.spec.dtype for wanted in program.inputs.values()}
@@ -287,4 +294,5 @@ def build_model(
             "off. Set JAX_ENABLE_X64=1 to keep them.",
             stacklevel=3,
         )
+    program = replace(program, graph=keep_channels_last(program.graph))
     return Model(source, program, weights, max_steps, limits)

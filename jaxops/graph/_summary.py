@@ -32,7 +32,7 @@ def summarise(
         "error": None,
     }
     try:
-        program = compile_program(source, outputs, inputs, {}, limits)
+        program = compile_program(source, outputs, inputs, limits)
         graph = program.graph
         summary |= {"loops": list(_loops(graph, None)), "unsupported": missing_ops(graph)}
         summary["outputs"] = _tensors(program.outputs)

@@ -19,13 +19,12 @@ MISSING = {
 REFUSED = {"axis": 7, "pool_strings": float("inf")}
 # Where an op's `**attrs` go.
 DELEGATES = dict.fromkeys(["GRU", "LSTM", "RNN"], recurrent._run)
-DELEGATES |= dict.fromkeys(["ConvInteger", "QLinearConv"], convolution.convolve)
+DELEGATES |= dict.fromkeys(["ConvInteger", "QLinearConv"], convolution.CONV.function)
 
 
 def versions(op_type):
     """Each definition of the op that the table claims, with the op that it picks."""
-    row = TABLE[op_type]
-    rows = row if isinstance(row, dict) else {1: row}
+    rows = TABLE[op_type]
     for schema in defs.get_all_schemas_with_history():
         if (schema.domain, schema.name) == ("", op_type) and schema.since_version >= min(rows):
             yield schema, rows[max(first for first in rows if first <= schema.since_version)]

@@ -1,7 +1,7 @@
 """From ONNX's graphs and local functions to the compiler's nodes."""
 
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,12 @@ from jaxops.formats.onnx._tensors import Holder, TensorStore, declared_spec
 from jaxops.formats.onnx._weights import Use, classify, is_floating
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits
-from jaxops.graph.ir._nodes import IDENTITY, Graph, Node, Op, Ref, Stored, stored_node
+from jaxops.graph.ir._nodes import IDENTITY, Graph, Node, Ref, Stored, stored_node
+from jaxops.graph.ops._tables import (
+    Overrides,
+    Row,
+    override,
+)
 
 
 class Call(NamedTuple):
@@ -33,8 +38,8 @@ class Call(NamedTuple):
         return self.opsets.get(self.domain, 1)
 
 
-# Gives the op, or `None` if jaxops lacks it, and the keywords to call it with.
-FindOp = Callable[[Call], tuple[Op | None, dict[str, Any]]]
+# Gives the op's row, or `None` if jaxops lacks it, and the keywords to call it with.
+FindOp = Callable[[Call], tuple[Row | None, dict[str, Any]]]
 
 
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
@@ -95,14 +100,14 @@ class Builder:
         model: ModelProto,
         store: TensorStore,
         find_op: FindOp,
-        overridden: Collection[str],
+        overrides: Overrides,
         limits: Limits,
     ) -> None:
-        self._store, self._find_op, self._overridden = store, find_op, overridden
+        self._store, self._find_op, self._overrides = store, find_op, overrides
         self._functions = {
             (function.domain, function.name, function.overload): function
             for function in model.functions
-            if function.name not in overridden
+            if function.name not in overrides
         }
         check_size(model.graph.node, self._functions, limits)
         self._has_initializers = any(map(is_floating, model.graph.initializer))
@@ -164,7 +169,7 @@ class Builder:
         scope.tensors[name] = self._stored[id(holder)][0]
 
     def _constant_value(self, proto: NodeProto, scope: Scope) -> AttributeProto | None:
-        if proto.op_type != "Constant" or "Constant" in self._overridden or _domain(proto.domain):
+        if proto.op_type != "Constant" or "Constant" in self._overrides or _domain(proto.domain):
             return None
         values = list(_attributes(proto, scope).values())
         if len(values) != 1 or len(proto.output) != 1:
@@ -179,8 +184,9 @@ class Builder:
             return self._inline(name, proto, inputs, attributes, scope)
         self._note_uses(name, op_type, inputs)
         attrs = {key: self._decode(value) for key, value in attributes.items()}
-        if op_type in self._overridden:
-            return [Node(name, op_type, None, tuple(inputs), attrs)]
+        node = Node(name, op_type, None, tuple(inputs))
+        if op_type in self._overrides:
+            return [override(replace(node, attrs=attrs), self._overrides[op_type])]
         if not domain:
             if "" not in scope.opsets:
                 raise ModelError("the file does not say which opset it uses")
@@ -189,8 +195,8 @@ class Builder:
                 site = _control.Site(name, op_type, scope.opsets[""], len(proto.output), self.claim)
                 return site.lower(inputs, attrs, partial(self._subgraph, scope=scope))
         given, wanted = list(map(bool, inputs)), list(map(bool, _trimmed(proto.output)))
-        op, attrs = self._find_op(Call(domain, op_type, scope.opsets, attrs, given, wanted))
-        return [Node(name, op_type, op, tuple(inputs), attrs)]
+        row, attrs = self._find_op(Call(domain, op_type, scope.opsets, attrs, given, wanted))
+        return [row.lower(node, attrs) if row else node]
 
     def _decode(self, attribute: AttributeProto) -> Any:
         if id(attribute) not in self._decoded:  # once, however often its function is called

@@ -20,6 +20,7 @@ from jaxops.graph.ir._nodes import (
     Role,
     TensorSpec,
     branch_node,
+    define,
     literal_node,
     loop_node,
 )
@@ -54,12 +55,13 @@ def _common_length(*inputs: Tensor, axes: Sequence[int]) -> np.ndarray:
     return np.asarray(lengths[0], np.int64)
 
 
-_SCALAR = Op(lambda x: x.reshape(()))  # a count or a flag may come with the shape [1]
-_VECTOR = Op(lambda x: x.reshape(1))
-_NEXT = Op(lambda counter: counter + np.ones((), counter.dtype))
-_LESS = Op(lambda counter, count: counter < count)
-_AND = Op(lambda a, b: a & b, role=Role.AND)
-_EMPTY_LIST = Op(lambda *, element: TensorList(element=element))
+_SCALAR = define("onnx.scalar", Op(lambda x: x.reshape(())))  # a count or flag may be of shape [1]
+_VECTOR = define("onnx.vector", Op(lambda x: x.reshape(1)))
+_NEXT = define("onnx.next", Op(lambda counter: counter + np.ones((), counter.dtype)))
+_EMPTY_LIST = define("onnx.empty_list", Op(lambda *, element: TensorList(element=element)))
+_STACK = define("onnx.stack_list", Op(_stack))
+_UNSTACK = define("onnx.unstack_list", Op(_unstack))
+_COMMON_LENGTH = define("onnx.common_length", Op(_common_length, role=Role.SHAPE))
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Site:
         except TypeError as error:
             raise ModelError(f"its inputs or attributes are wrong: {error}") from error
 
-    def _add(self, nodes: list[Node], label: str, op: Op, *inputs: Ref, **attrs: Any) -> Ref:
+    def _add(self, nodes: list[Node], label: str, op: str, *inputs: Ref, **attrs: Any) -> Ref:
         nodes.append(Node(self.claim(f"{self.name}/{label}"), self.op_type, op, inputs, attrs))
         return Ref(nodes[-1].name)
 
@@ -132,7 +134,7 @@ class Site:
         results = [self._add(inner, "again", _SCALAR, graph.results[0]), *graph.results[1:]]
         step = Body(Graph(tuple(inner), tuple(results)), specs)
         final, lists = self._repeat(nodes, count, [flag, *initial], parameters, step, flagged=True)
-        stacked = [self._add(nodes, "stack", Op(_stack), steps) for steps in lists]
+        stacked = [self._add(nodes, "stack", _STACK, steps) for steps in lists]
         return [*nodes, Node(self.name, self.op_type, IDENTITY, (*final[1:], *stacked))]
 
     def _scan(
@@ -154,10 +156,10 @@ class Site:
         parameters = self._parameters("carried", 1 + len(initial))
         orders = _orders(len(scanned), scan_input_axes, scan_input_directions)
         axes = [order["axis"] for order in orders]
-        count = self._add(nodes, "count", Op(_common_length, role=Role.SHAPE), *scanned, axes=axes)
+        count = self._add(nodes, "count", _COMMON_LENGTH, *scanned, axes=axes)
         slices = []
         for x, order in zip(scanned, orders):
-            steps = self._add(nodes, "unstack", Op(_unstack), x, **order)
+            steps = self._add(nodes, "unstack", _UNSTACK, x, **order)
             slices.append(self._add(reads, "read", LIST_READ, steps, parameters[0]))
         graph, specs = convert(body, [*parameters[1:], *slices])
         if len(graph.results) < len(initial):
@@ -167,8 +169,7 @@ class Site:
         final, lists = self._repeat(nodes, count, initial, parameters, step, flagged=False)
         orders = _orders(len(lists), scan_output_axes, scan_output_directions)
         stacked = [
-            self._add(nodes, "stack", Op(_stack), steps, **order)
-            for steps, order in zip(lists, orders)
+            self._add(nodes, "stack", _STACK, steps, **order) for steps, order in zip(lists, orders)
         ]
         return [*nodes, Node(self.name, self.op_type, IDENTITY, (*final, *stacked))]
 
@@ -218,8 +219,8 @@ class Site:
         nodes: list[Node] = []
         tests = [parameters[1]] if flagged else []
         if count is not None:
-            tests.insert(0, self._add(nodes, "less", _LESS, parameters[0], count))
-        result = self._add(nodes, "and", _AND, *tests) if len(tests) == 2 else tests[0]
+            tests.insert(0, self._add(nodes, "less", "less", parameters[0], count))
+        result = self._add(nodes, "and", "logical_and", *tests) if len(tests) == 2 else tests[0]
         return Graph(tuple(nodes), (result,), tuple(ref.node for ref in parameters))
 
 

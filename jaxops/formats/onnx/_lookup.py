@@ -14,37 +14,39 @@ from jaxops.formats.onnx._ops import TABLES
 from jaxops.formats.onnx._tensors import TensorStore
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._lists import LIST_APPEND, TensorList
-from jaxops.graph.ir._nodes import INPUT, Graph, Node, Op, Ref, Role, literal_node
+from jaxops.graph.ir._nodes import INPUT, Graph, Node, Op, Ref, Role, define, literal_node
 from jaxops.graph.ir._values import active_limits
+from jaxops.graph.ops._tables import (
+    Row,
+)
 from jaxops.graph.passes._compile import check_ops
 from jaxops.graph.passes._simplify import simplify
 from jaxops.graph.passes._structure import structure
 from jaxops.graph.run._structured import StructuredEvaluator
 
 _NEED_OUTPUT_COUNT = ("BatchNormalization", "MaxPool", "Split")
+_BY_BODY = Row(define("onnx.function_body", Op(lambda *inputs, body: body.run(*inputs))))
 
 
-def find_op(store: TensorStore, call: Call) -> tuple[Op | None, dict[str, Any]]:
-    """The op, or `None` if jaxops lacks it, and the keywords to call it with."""
-    row = TABLES.get(call.domain, {}).get(call.op_type)
+def find_op(store: TensorStore, call: Call) -> tuple[Row | None, dict[str, Any]]:
+    """The op's row, or `None` if jaxops lacks it, and the keywords to call it with."""
+    versions = TABLES.get(call.domain, {}).get(call.op_type)
     schema = _schema(call.domain, call.op_type, call.opset)
-    if row is None and not (schema and _has_body(schema)):
+    if versions is None and not (schema and _has_body(schema)):
         return None, call.attrs
-    if isinstance(row, dict):
-        if call.opset < min(row):
-            raise ModelError(f"its meaning at opset {call.opset} is not implemented")
-        row = row[max(first for first in row if first <= call.opset)]
+    if versions and max(call.opset, 0) < min(versions):
+        raise ModelError(f"its meaning at opset {call.opset} is not implemented")
     if schema and call.opset <= defs.onnx_opset_version():
         _check_attributes(call, schema)
-    if not isinstance(row, Op):
-        return Op(_FunctionBody(store, call).run), {}
-    attrs = dict(call.attrs)
+    if versions is None:
+        return _BY_BODY, {"body": _FunctionBody(store, call)}
+    row, attrs = versions[max(v for v in versions if v <= max(call.opset, 0))], dict(call.attrs)
     if row.role is Role.RANDOM:
         attrs.pop("seed", None)
     if call.op_type in _NEED_OUTPUT_COUNT:
         attrs["output_count"] = len(call.outputs)
     appends = call.op_type == "SequenceInsert" and len(call.inputs) == 2
-    return LIST_APPEND if appends else row, attrs
+    return Row(LIST_APPEND) if appends else row, attrs
 
 
 def ops_with_bodies() -> Iterator[tuple[str, str]]:
@@ -74,7 +76,6 @@ class _FunctionBody:
 
     def __init__(self, store: TensorStore, call: Call) -> None:
         self._store, self._call = store, call
-        self._schema = _schema(call.domain, call.op_type, call.opset)
         self._graphs: dict[tuple[bytes, ...], Graph] = {}
         self._node = helper.make_node(
             call.op_type,
@@ -94,6 +95,10 @@ class _FunctionBody:
             onnx.checker.check_node(self._node, context)
         except (AssertionError, TypeError, onnx.checker.ValidationError) as error:
             raise ModelError(f"it does not fit the op's definition: {str(error)!r}") from error
+
+    @property
+    def _schema(self) -> Any:
+        return _schema(self._call.domain, self._call.op_type, self._call.opset)
 
     def run(self, *inputs: Any) -> list[Any]:
         types = tuple(_type_of(value).SerializeToString() for value in inputs)
@@ -123,7 +128,7 @@ class _FunctionBody:
     def _expand(self, types: tuple[bytes, ...]) -> Graph:
         limits = active_limits.get()
         model = ModelProto(functions=[self._function(types)], graph={"node": [self._node]})
-        builder = Builder(model, self._store, functools.partial(find_op, self._store), (), limits)
+        builder = Builder(model, self._store, functools.partial(find_op, self._store), {}, limits)
         parameters = [Ref(builder.claim(f"input{k}")) for k in range(len(types))]
         scope = Scope(self._call.opsets)
         scope.tensors.update({ref.node: ref for ref in parameters})

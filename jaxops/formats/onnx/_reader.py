@@ -1,6 +1,6 @@
 """Reads an ONNX file."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +9,6 @@ from onnx import ModelProto
 
 from jaxops.formats.onnx import _control
 from jaxops.formats.onnx._builder import Builder, Scope, opsets_of
-from jaxops.formats.onnx._layout import keep_channels_last
 from jaxops.formats.onnx._lookup import find_op, ops_with_bodies
 from jaxops.formats.onnx._ops import TABLES
 from jaxops.formats.onnx._tensors import TensorStore, declared_spec, holders, is_sequence
@@ -18,6 +17,9 @@ from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits
 from jaxops.graph.ir._nodes import INPUT, Node, Ref
 from jaxops.graph.ir._source import Source, unconsumed
+from jaxops.graph.ops._tables import (
+    Overrides,
+)
 
 
 def supported_ops() -> Iterable[str]:
@@ -27,15 +29,13 @@ def supported_ops() -> Iterable[str]:
     return sorted({"Constant", *_control.OP_TYPES, *names})
 
 
-def read(
-    path: Path, *, signature: str | None, overridden: Collection[str], limits: Limits
-) -> Source:
+def read(path: Path, *, signature: str | None, overrides: Overrides, limits: Limits) -> Source:
     if signature is not None:
         raise ModelError("`signature=` is for SavedModels; an ONNX model has only one graph.")
     model = _parse(path)
     graph = model.graph
     store = TensorStore(model, path, limits)
-    builder = Builder(model, store, partial(find_op, store), overridden, limits)
+    builder = Builder(model, store, partial(find_op, store), overrides, limits)
     scope = Scope(opsets_of(model))
     builder.initialize(graph, scope)
     inputs: dict[Ref, str] = {}
@@ -43,7 +43,7 @@ def read(
         if value.name not in scope.tensors:  # else it has an initializer, and so is a weight
             scope.tensors[value.name] = ref = Ref(builder.claim(str(value.name)))
             inputs[ref] = str(value.name)
-    nodes = keep_channels_last(builder.convert(graph.node, scope), overridden)
+    nodes = builder.convert(graph.node, scope)
     nodes = [*(Node(ref.node, "Input", INPUT) for ref in inputs), *builder.stored_nodes(), *nodes]
 
     names = {str(name): ref for name, ref in scope.tensors.items() if ref}

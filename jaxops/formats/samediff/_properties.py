@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops.formats.samediff._graph import Operation
 from jaxops.formats.samediff._ops import kernel_for, primary_name
-from jaxops.formats.samediff._ops.kernel import Family, arguments, padded
+from jaxops.formats.samediff._ops.kernel import Family, keywords_of, padded
 from jaxops.formats.samediff._ops.losses import REDUCTIONS
 from jaxops.formats.samediff._ops.recurrent import ACTIVATIONS, DATA_FORMATS, DIRECTIONS
 
@@ -24,7 +24,7 @@ def properties(operation: Operation) -> Properties:
     if kernel is None or kernel.missing(operation, len(operation.inputs)):
         return fields
     if kernel.legacy and Family(kernel.legacy[0]).reduces:
-        fields["keepDims"] = arguments(operation)["keepdims"]
+        fields["keepDims"] = keywords_of(operation)["keepdims"]
         if kernel.legacy[0] == Family.SUMMARYSTATS:
             fields["biasCorrected"] = bool(operation.properties.get("biasCorrected", True))
     return fields | _FIELDS[name](operation) if name in _FIELDS else fields

@@ -1,8 +1,9 @@
 """From a SameDiff graph, saved or built in memory, to the compiler's `Source`."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -20,29 +21,31 @@ from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits
 from jaxops.graph.ir._nodes import Kind, Node, Ref, Role, Stored, TensorSpec, stored_node
 from jaxops.graph.ir._source import Source, unconsumed
+from jaxops.graph.ops._tables import (
+    Overrides,
+    override,
+)
 
 _RUNNING_STATISTIC = re.compile(r"(moving|running)_(mean|var)")
 _GENERATED_NAME = re.compile(r"(^|/)(Const|sd_var)(_\d+)?$")
 
 
-def read(
-    path: Path, *, signature: str | None, overridden: Collection[str], limits: Limits
-) -> Source:
+def read(path: Path, *, signature: str | None, overrides: Overrides, limits: Limits) -> Source:
     if signature is not None:
         raise ModelError(f"A SameDiff file has no signatures, so none named {signature!r}.")
-    return to_source(parse(path.read_bytes(), limits), overridden)
+    return to_source(parse(path.read_bytes(), limits), overrides)
 
 
 def supported_ops() -> Iterable[str]:
     return [*KERNELS, *ALIASES]
 
 
-def to_source(graph: SameDiffGraph, overridden: Collection[str] = ()) -> Source:
+def to_source(graph: SameDiffGraph, overrides: Overrides | None = None) -> Source:
     wiring = _Wiring(graph)
     leaves = [v for v in graph.variables.values() if v.name in wiring.leaves]
     weights = _weights(graph)
     nodes = [_leaf(variable, weights, wiring) for variable in leaves]
-    nodes += [_node(operation, graph, wiring, overridden) for operation in graph.operations]
+    nodes += [_node(operation, graph, wiring, overrides or {}) for operation in graph.operations]
 
     def save(path: PathName, changed: Mapping[str, np.ndarray]) -> None:
         updated = {name: replace(graph.variables[name], value=v) for name, v in changed.items()}
@@ -113,28 +116,31 @@ def _leaf(variable: Variable, weights: Mapping[str, Kind], wiring: _Wiring) -> N
         return Node(
             name, "variable", _nodes.IDENTITY, problem="it has no value, and no op produces it"
         )
-    stored = Stored(name, lambda: np.asarray(variable.value), weights.get(name, Kind.CONSTANT))
+    stored = Stored(name, partial(np.asarray, variable.value), weights.get(name, Kind.CONSTANT))
     op_type = "variable" if variable.kind == _graph.VARIABLE else "constant"
     return stored_node(name, op_type, stored, wiring.awaited(variable.after, variables_first=False))
 
 
 def _node(
-    operation: Operation, graph: SameDiffGraph, wiring: _Wiring, overridden: Collection[str]
+    operation: Operation, graph: SameDiffGraph, wiring: _Wiring, overrides: Overrides
 ) -> Node:
     inputs = tuple(wiring.refs[name] for name in operation.inputs)
     after = wiring.awaited(operation.after, variables_first=True)
     node = Node(wiring.node_names[operation.name], operation.op_name, None, inputs, after=after)
     kernel = kernel_for(operation)
-    if kernel is None or operation.op_name in overridden:
-        return replace(node, attrs=_attributes(operation))
+    if operation.op_name in overrides:
+        return override(replace(node, attrs=_attributes(operation)), overrides[operation.op_name])
+    if kernel is None:
+        return node
     if problem := kernel.missing(operation, len(inputs)):
         return replace(node, op=_nodes.IDENTITY, problem=problem)
     if kernel.role is Role.NEXT_ITERATION and wiring.merged.isdisjoint(operation.outputs):
         return replace(node, op=_nodes.IDENTITY)  # it closes no loop
     if kernel.reads is not None:
         inputs = tuple(inputs[k] for k in kernel.reads)
+    types = [graph.variables[name].dtype for name in operation.inputs]
     dtypes = [graph.variables[name].dtype for name in operation.outputs]
-    node = replace(node, op=kernel.op(operation, dtypes), inputs=inputs)
+    node = kernel.lower(replace(node, inputs=inputs), operation, types, dtypes)
     if kernel.role is Role.ENTER:
         frame, constant = (operation.properties.get(key) for key in ("frameName", "isConstant"))
         attrs = {"frame_name": str(frame), "is_constant": bool(constant)}

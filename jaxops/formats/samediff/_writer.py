@@ -14,7 +14,7 @@ from jaxops.formats.samediff._flatbuffer import Record, encode
 from jaxops.formats.samediff._graph import Operation, SameDiffGraph, Variable, unique_name
 from jaxops.formats.samediff._hash import op_hash
 from jaxops.formats.samediff._ops import kernel_for, primary_name
-from jaxops.formats.samediff._ops.kernel import EVERY_AXIS, Family, arguments
+from jaxops.formats.samediff._ops.kernel import EVERY_AXIS, Family, keywords_of
 from jaxops.formats.samediff._portable import portable
 from jaxops.formats.samediff._properties import properties
 from jaxops.graph.ir._errors import ModelError
@@ -129,7 +129,7 @@ def _identity(operation: Operation, variables: Mapping[str, Variable]) -> Record
         return {"opName": name, "opType": _graph.CUSTOM, "opNum": op_hash(name)}
     family, number = kernel.legacy
     node = {"opName": name, "opType": family, "opNum": number}
-    given = arguments(operation)
+    given = keywords_of(operation)
     if family in (Family.SCALAR, Family.SCALAR_BOOL):
         scalar = np.asarray(given.get("scalar", 0)).astype(variables[operation.inputs[0]].dtype)
         return node | {"scalar": write_array(scalar), "extraParams": ()}

@@ -4,7 +4,7 @@ Every other node is left *raw*: it has no `op` yet, and its `attrs` are still me
 inlined from the call `c` is named `c::n`, which cannot clash, as TensorFlow's names have no colon.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from jaxops.formats.tensorflow._messages import DATA_TYPES, Message
 from jaxops.formats.tensorflow._outputs import output_names
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits, check_depth, check_nodes
-from jaxops.graph.ir._nodes import IDENTITY, Graph, Node, Op, Ref, branch_node, loop_node
+from jaxops.graph.ir._nodes import IDENTITY, Graph, Node, Op, Ref, branch_node, define, loop_node
 from jaxops.graph.ir._values import Tensor
 
 _CALLS = dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",))
@@ -32,7 +32,7 @@ def _to_bool(value: Tensor) -> Tensor:
     return value != 0 if value.ndim == 0 else np.asarray(value.size > 0)
 
 
-TO_BOOL = Op(_to_bool)
+TO_BOOL = define("tensorflow.to_bool", Op(_to_bool))
 
 
 def split_tensor_name(name: str) -> Ref:
@@ -68,6 +68,9 @@ class _Scope:
 class Inliner:
     """Expands a graph's functions, having first measured the result against the limits.
 
+    Args:
+        replacements: By op type, what to make of a raw node in place of the usual.
+
     Attributes:
         nodes: The top-level nodes.
         constants: The stored name of each Const node.
@@ -77,13 +80,14 @@ class Inliner:
         self,
         graph: Message,
         op_definitions: Iterable[Message],
-        overridden: Collection[str],
+        replacements: Mapping[str, Callable[[Node], Node]],
         limits: Limits,
     ) -> None:
         self._functions = {function.signature.name: function for function in graph.library.function}
         signatures = [function.signature for function in self._functions.values()]
         self._output_names = output_names([*op_definitions, *signatures])
-        self._expanded = {*FUNCTION_ATTRIBUTES, *self._functions}.difference(overridden)
+        self._expanded = {*FUNCTION_ATTRIBUTES, *self._functions}.difference(replacements)
+        self._replacements = replacements
         self._limits = limits
         self._sizes: dict[str, tuple[int, int]] = {}
         self._calls = 0
@@ -141,6 +145,8 @@ class Inliner:
                 node = Node(name, op_type, None, inputs, definition.attr, (*after, *scope.after))
                 if op_type in self._expanded:
                     nodes += self._expand_node(scope, node, _callees(definition))
+                elif op_type in self._replacements:
+                    nodes.append(self._replacements[op_type](node))
                 else:
                     nodes.append(node)
             except ModelError as error:

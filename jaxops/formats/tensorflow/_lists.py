@@ -4,7 +4,7 @@ A TensorArray op takes a handle and a scalar *flow* that only orders the ops. He
 list itself and the handle goes unused, so frames carry a list as they would any other tensor.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import wraps
 from typing import Any
@@ -15,6 +15,10 @@ from jaxops.formats.tensorflow._tracing import ROUTES, Tracer
 from jaxops.graph.ir._lists import LIST_APPEND, LIST_READ, LIST_WRITE, TensorList
 from jaxops.graph.ir._nodes import IDENTITY, Node, Op, Ref, Role, TensorSpec
 from jaxops.graph.ir._values import Tensor, known, namespace, require
+from jaxops.graph.ops._tables import (
+    Row,
+    table,
+)
 
 Shape = tuple[int | None, ...] | None
 
@@ -170,8 +174,8 @@ def _element_shape(items: TensorList, *, shape_type: np.dtype) -> np.ndarray:
 
 _ARRAY_OPS = {
     "": Op(_new_array, static=(0,)),
-    "Read": LIST_READ,
-    "Write": LIST_WRITE,
+    "Read": Row(LIST_READ),
+    "Write": Row(LIST_WRITE),
     "Gather": Op(_array_gather),
     "Scatter": Op(TensorList.scatter),
     "Concat": Op(_array_concat),
@@ -192,9 +196,9 @@ LIST_OPS = {
     "TensorListScatter": Op(_scatter),
     "TensorListScatterV2": Op(_scatter, static=(3,)),
     "TensorListScatterIntoExistingList": Op(_scatter_into),
-    "TensorListGetItem": LIST_READ,
-    "TensorListSetItem": LIST_WRITE,
-    "TensorListPushBack": LIST_APPEND,
+    "TensorListGetItem": Row(LIST_READ),
+    "TensorListSetItem": Row(LIST_WRITE),
+    "TensorListPushBack": Row(LIST_APPEND),
     "TensorListPopBack": Op(_pop),
     "TensorListResize": Op(_resize, static=(1,)),
     "TensorListStack": Op(_stack),
@@ -221,13 +225,19 @@ def _growable(make: Callable[..., TensorList]) -> Callable[..., TensorList]:
     return make_growable
 
 
-def rewire_lists(nodes: Mapping[str, Node], overridden: Container[str]) -> dict[str, Node]:
+_GROWABLE = table(
+    "tensorflow.growable",
+    {name: Op(_growable(op.function), op.static, op.role) for name, op in LIST_OPS.items()},
+)
+
+
+def rewire_lists(nodes: Mapping[str, Node]) -> dict[str, Node]:
     """Replacements for raw list nodes, with their inputs in the order that the ops here take."""
     tracer = Tracer(nodes, ROUTES | {f"TensorList{update}": 0 for update in _UPDATES})
     rewired: dict[str, Node] = {}
     growing: list[Node | None] = []
     for node in nodes.values():
-        if node.op is not None or node.op_type in overridden:
+        if node.op is not None:
             continue
         if node.op_type in ARRAY_OPS and len(node.inputs) > 1:
             _, *operands, flow = node.inputs
@@ -249,9 +259,8 @@ def rewire_lists(nodes: Mapping[str, Node], overridden: Container[str]) -> dict[
                 growing.append(tracer.producer(node, 0))
     # A loop must know on entry that its list grows, so that is said where the list is made.
     for maker in growing:
-        if maker and maker.op_type in LIST_OPS and maker.op_type not in overridden:
-            op = LIST_OPS[maker.op_type]
-            rewired[maker.name] = replace(maker, op=replace(op, function=_growable(op.function)))
+        if maker and maker.op_type in LIST_OPS and maker.op is None:
+            rewired[maker.name] = replace(maker, op=_GROWABLE[maker.op_type].op)
     return rewired
 
 

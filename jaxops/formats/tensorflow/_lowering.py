@@ -1,11 +1,10 @@
 """Gives each raw node its op and its attributes."""
 
-import inspect
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,18 @@ from jaxops.formats.tensorflow._attributes import (
 from jaxops.formats.tensorflow._functions import TO_BOOL
 from jaxops.formats.tensorflow._messages import Message
 from jaxops.formats.tensorflow._ops import OPS
+from jaxops.formats.tensorflow._ops._bounds import take_entries
 from jaxops.graph.ir import _nodes
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits
-from jaxops.graph.ir._nodes import Kind, Node, Op, Role, Stored, stored_node
+from jaxops.graph.ir._nodes import Kind, Node, Role, Stored, stored_node
+from jaxops.graph.ops._tables import (
+    Overrides,
+    Row,
+    override,
+    parameters,
+    table,
+)
 
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
 _FRAME_OPS = {
@@ -35,28 +42,31 @@ _FRAME_OPS = {
     "NextIteration": _nodes.NEXT_ITERATION,
     "Identity": _nodes.IDENTITY,
 }
-ALL_OPS: dict[str, Op] = {
+ALL_OPS = {
     **OPS,
-    **{prefix + name: op for name, op in _FRAME_OPS.items() for prefix in ("", "Ref")},
-    **dict.fromkeys(("IdentityN", "LoopCond", "NoOp", "ControlTrigger"), _nodes.IDENTITY),
-    **dict.fromkeys(PLACEHOLDERS, _nodes.INPUT),
-    "ToBool": TO_BOOL,
-    **_lists.ARRAY_OPS,
-    **_lists.LIST_OPS,
-    **_variables.VARIABLE_OPS,
+    **{prefix + name: Row(op) for name, op in _FRAME_OPS.items() for prefix in ("", "Ref")},
+    **dict.fromkeys(("IdentityN", "LoopCond", "NoOp", "ControlTrigger"), Row(_nodes.IDENTITY)),
+    **dict.fromkeys(PLACEHOLDERS, Row(_nodes.INPUT)),
+    "ToBool": Row(TO_BOOL),
+    **table("tensorflow", _lists.ARRAY_OPS | _lists.LIST_OPS | _variables.VARIABLE_OPS),
 }
+_DATA = {"Const", *PLACEHOLDERS, *_variables.VARIABLES}
 _REDUNDANT_ATTRIBUTES = {
     **dict.fromkeys(_lists.ARRAY_OPS | _lists.LIST_OPS, _lists.REDUNDANT_ATTRIBUTES),
     **dict.fromkeys(_variables.VARIABLE_OPS, frozenset({"dtype"})),
 }
 
 
-@cache
-def _keywords(function: Callable[..., Any]) -> frozenset[str]:
-    try:
-        return frozenset(inspect.signature(function).parameters)
-    except ValueError:  # built-in functions may have no signature
-        return frozenset()
+def overridden(overrides: Overrides, limits: Limits, node: Node) -> Node:
+    """A raw node as run by the caller's function, unless it is an input or a stored tensor."""
+    if node.op_type in _DATA:
+        return node
+    attributes = {}
+    for name in (name for name in node.attrs if not name.startswith("_")):
+        with suppress(ModelError):  # a type that JAX lacks need not matter to the function
+            attributes[name] = decode_attribute(node.attrs[name], limits)
+    static = OPS[node.op_type].static if node.op_type in OPS else ()
+    return override(replace(node, attrs=attributes), overrides[node.op_type], static)
 
 
 @dataclass(frozen=True)
@@ -64,18 +74,19 @@ class Lowering:
     """Turns raw nodes into the compiler's.
 
     Attributes:
-        rewired: Replacements for some of the raw nodes, by name.
+        raw: Every raw node, by name.
+        rewired: Replacements for some of them.
         constants: The stored name of each Const.
         kinds: The kind of each Const that is more than a constant, by stored name.
         variable: Gives a variable node's tensor, or raises `ModelError`.
         declared_bytes: The size of each Const lowered so far.
     """
 
+    raw: Mapping[str, Node]
     rewired: Mapping[str, Node]
     constants: Mapping[str, str]
     kinds: Mapping[str, Kind]
     variable: Callable[[Node], Stored]
-    overridden: Collection[str]
     limits: Limits
     declared_bytes: dict[str, int] = field(default_factory=dict)
 
@@ -93,41 +104,33 @@ class Lowering:
         if node.graphs:
             graphs = [replace(graph, nodes=self.lower(graph.nodes)) for graph in node.graphs]
             return replace(node, graphs=tuple(graphs))
-        if node.op and not node.attrs:
+        if node.op == _nodes.CUSTOM or (node.op and not node.attrs):
             return node
         if node.op_type == "Const":
             return self._constant(node)
         if node.op_type in _variables.VARIABLES:
             return stored_node(node.name, node.op_type, self.variable(node), node.after)
-        if node.op_type in self.overridden and node.op_type not in PLACEHOLDERS:
-            return replace(node, op=OPS.get(node.op_type), attrs=self._all_attributes(node))
-        op = node.op or ALL_OPS.get(node.op_type)
-        attributes = self._attributes(node, op) if op else {}
-        return Node(node.name, node.op_type, op, node.inputs, attributes, node.after)
+        row = Row(node.op) if node.op else ALL_OPS.get(node.op_type)
+        if row is None:
+            return replace(node, attrs={})
+        node = row.lower(node, self._attributes(node, row))
+        return take_entries(node, self.raw) if node.op_type in ("Slice", "StridedSlice") else node
 
-    def _all_attributes(self, node: Node) -> dict[str, Any]:
-        """What a caller's own function may ask for."""
-        attributes = {}
-        for name in (name for name in node.attrs if not name.startswith("_")):
-            with suppress(ModelError):  # a type that JAX lacks need not matter to the function
-                attributes[name] = decode_attribute(node.attrs[name], self.limits)
-        return attributes
-
-    def _attributes(self, node: Node, op: Op) -> dict[str, Any]:
-        if op.role is Role.INPUT:
+    def _attributes(self, node: Node, row: Row) -> dict[str, Any]:
+        if row.role is Role.INPUT:
             if "dtype" in node.attrs and decode_dtype(node.attrs["dtype"].type).hasobject:
                 raise ModelError(
                     "it is an input of strings, which JAX cannot compute with. Name the tensors "
                     "that are decoded from it as `inputs`"
                 )
             return {}
-        if op.role is Role.ENTER:
+        if row.role is Role.ENTER:
             given = decode_attributes(node.attrs, (), self.limits)
             frame, is_constant = str(given.get("frame_name", "")), bool(given.get("is_constant"))
             return {"frame_name": frame, "is_constant": is_constant}
-        wanted, given = _keywords(op.function), node.attrs
+        wanted, given = parameters(row.function), node.attrs
         if node.op_type in _REDUNDANT_ATTRIBUTES:
-            unwanted = _REDUNDANT_ATTRIBUTES[node.op_type] - wanted
+            unwanted = _REDUNDANT_ATTRIBUTES[node.op_type].difference(wanted)
             given = {name: given[name] for name in given if name not in unwanted}
         return decode_attributes(given, wanted, self.limits)
 

@@ -4,6 +4,7 @@ They live in a private pool: in the default one they would break a later `import
 Fields that are not declared here are kept as they are when a message is saved.
 """
 
+import copyreg
 import re
 from typing import Any
 
@@ -117,3 +118,14 @@ _POOL = _build_pool()
 def message_class(name: str) -> Any:
     """The class of one of TensorFlow's messages, such as "GraphDef"."""
     return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"tensorflow.{name}"))
+
+
+def _parse(name: str, data: bytes) -> Message:
+    return message_class(name).FromString(data)
+
+
+# Classes of a private pool cannot be imported by name, which pickling and copying would need.
+for _name in _SCHEMA:
+    copyreg.pickle(
+        message_class(_name), lambda m: (_parse, (m.DESCRIPTOR.name, m.SerializeToString()))
+    )

@@ -1,6 +1,6 @@
 """Reads a frozen graph, a SavedModel or a checkpoint."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +13,8 @@ from jaxops.formats.tensorflow._functions import FUNCTION_ATTRIBUTES, Inliner
 from jaxops.formats.tensorflow._interface import choose_signature, find_interface
 from jaxops.formats.tensorflow._layouts import Layout, open_model
 from jaxops.formats.tensorflow._lists import rewire_lists
-from jaxops.formats.tensorflow._lowering import ALL_OPS, Lowering
+from jaxops.formats.tensorflow._lowering import ALL_OPS, Lowering, overridden
 from jaxops.formats.tensorflow._messages import Message, message_class
-from jaxops.formats.tensorflow._ops._bounds import rewire_slices
 from jaxops.formats.tensorflow._parsing import GraphFile
 from jaxops.formats.tensorflow._restoring import Variables
 from jaxops.formats.tensorflow._variables import VARIABLES
@@ -23,29 +22,31 @@ from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits, check_bytes
 from jaxops.graph.ir._nodes import Node, walk
 from jaxops.graph.ir._source import Source
+from jaxops.graph.ops._tables import (
+    Overrides,
+)
 
 
 def supported_ops() -> Iterable[str]:
     return sorted({"Const", *VARIABLES, *FUNCTION_ATTRIBUTES, *ALL_OPS})
 
 
-def read(
-    path: Path, *, signature: str | None, overridden: Collection[str], limits: Limits
-) -> Source:
+def read(path: Path, *, signature: str | None, overrides: Overrides, limits: Limits) -> Source:
     layout = open_model(path, limits)
     meta_graph, graph = _serving_graph(layout.graph)
-    inliner = Inliner(graph, meta_graph.meta_info_def.stripped_op_list.op, overridden, limits)
+    replacements = dict.fromkeys(overrides, partial(overridden, overrides, limits))
+    inliner = Inliner(graph, meta_graph.meta_info_def.stripped_op_list.op, replacements, limits)
     interface = find_interface(graph, inliner.nodes, choose_signature(meta_graph, signature))
 
     raw = _by_name(interface.nodes)
     variables = Variables(meta_graph, raw, layout.bundle)
     kinds = {} if variables.has_floats else frozen_kinds(raw)
     lowering = Lowering(
-        rewired=rewire_lists(raw, overridden) | rewire_slices(raw, overridden),
+        raw=raw,
+        rewired=rewire_lists(raw),
         constants=inliner.constants,
         kinds={inliner.constants[name]: kinds[name] for name in kinds if name in inliner.constants},
         variable=variables.stored,
-        overridden=overridden,
         limits=limits,
     )
     nodes = lowering.lower(interface.nodes)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxops.formats.tensorflow._ops import OPS
 from jaxops.formats.tensorflow._ops.indexing import scatter_into
-from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._nodes import Op, Role, definition
 from jaxops.graph.ir._values import Tensor
 from jaxops.graph.ops import _indexing as indexing
 
@@ -43,7 +43,7 @@ ASSIGNMENTS = {
     for op_type in (name, f"{name}VariableOp" if name.startswith("Assign") else f"Resource{name}")
 } | dict.fromkeys(
     ("StridedSliceAssign", "ResourceStridedSliceAssign"),
-    replace(OPS["TensorStridedSliceUpdate"], role=Role.ASSIGN),
+    replace(definition(OPS["TensorStridedSliceUpdate"].op), role=Role.ASSIGN),
 )
 VARIABLE_OPS = {
     **ASSIGNMENTS,

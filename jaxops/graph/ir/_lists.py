@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.graph.ir._errors import DynamicShapeError
-from jaxops.graph.ir._nodes import Op, Role, TensorSpec
+from jaxops.graph.ir._nodes import Op, Role, TensorSpec, define
 from jaxops.graph.ir._values import Tensor, canonical, is_static, known, namespace, require
 
 
@@ -203,6 +203,6 @@ def describe(value: Any) -> str:
 
 
 # A loop turns these into a scan's inputs and outputs, so readers rewire their own list ops to them.
-LIST_READ = Op(TensorList.read, role=Role.LIST_READ)  # (list, index)
-LIST_WRITE = Op(TensorList.write, role=Role.LIST_WRITE)  # (list, index, value)
-LIST_APPEND = Op(TensorList.append, role=Role.LIST_APPEND)  # (list, value)
+LIST_READ = define("list_read", Op(TensorList.read, role=Role.LIST_READ))
+LIST_WRITE = define("list_write", Op(TensorList.write, role=Role.LIST_WRITE))
+LIST_APPEND = define("list_append", Op(TensorList.append, role=Role.LIST_APPEND))

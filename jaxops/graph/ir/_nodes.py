@@ -66,7 +66,7 @@ def _pass_through(*values: Any) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class Op:
-    """A row of an op table.
+    """What an op's name stands for. See `define`.
 
     Attributes:
         function: Takes inputs by position (`None` for an omitted one) and attributes by keyword.
@@ -79,6 +79,20 @@ class Op:
     function: Callable[..., Any] = _pass_through
     static: tuple[int, ...] = ()
     role: Role | None = None
+
+
+_DEFINITIONS: dict[str, Op] = {}
+
+
+def define(name: str, op: Op) -> str:
+    """Gives the op the name by which nodes refer to it. Only modules call this, as they load."""
+    if _DEFINITIONS.setdefault(name, op) is not op:
+        raise ValueError(f"Two ops are named {name!r}.")
+    return name
+
+
+def definition(name: str) -> Op:
+    return _DEFINITIONS[name]
 
 
 class Kind(enum.Enum):
@@ -104,14 +118,15 @@ class Node:
 
     Attributes:
         op_type: The format's name for the op. `ops=` overrides by it.
-        op: `None` if jaxops lacks the op.
+        op: The name of a defined op, or `None` if jaxops lacks it.
+        attrs: Plain data, which the op takes by keyword.
         after: Control edges: nodes that must run first.
         problem: What is wrong with the node. It is reported only if the outputs need the node.
     """
 
     name: str
     op_type: str
-    op: Op | None
+    op: str | None
     inputs: tuple[Ref | None, ...] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
     after: tuple[str, ...] = ()
@@ -120,13 +135,18 @@ class Node:
 
     @property
     def role(self) -> Role | None:
-        return self.op.role if self.op else None
+        return _DEFINITIONS[self.op].role if self.op else None
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return _DEFINITIONS[self.op or IDENTITY].function
 
     @property
     def static_inputs(self) -> list[int]:
         """The positions of the inputs that must be static."""
-        count = len(self.inputs)
-        return [k % count for k in (self.op.static if self.op else ()) if -count <= k < count]
+        count, static = len(self.inputs), _DEFINITIONS[self.op or IDENTITY].static
+        static = self.attrs["static"] if self.op == CUSTOM else static
+        return [k % count for k in static if -count <= k < count]
 
     @property
     def operands(self) -> list[Ref]:
@@ -211,19 +231,28 @@ def contains(node: Node, *roles: Role) -> bool:
     return any(inner.role in roles for inner in walk([node]))
 
 
-IDENTITY = Op(role=Role.IDENTITY)
-INPUT = Op(role=Role.INPUT)
-ENTER = Op(role=Role.ENTER)
-EXIT = Op(role=Role.EXIT)
-MERGE = Op(role=Role.MERGE)
-SWITCH = Op(role=Role.SWITCH)
-NEXT_ITERATION = Op(role=Role.NEXT_ITERATION)
-_LITERAL = Op(lambda *, value: value)
+def _call_custom(*inputs: Any, function: Callable[..., Any], static: Any, **random: Any) -> Any:
+    return function(*inputs, **random)
+
+
+IDENTITY = define("identity", Op(role=Role.IDENTITY))
+INPUT = define("input", Op(role=Role.INPUT))
+ENTER = define("enter", Op(role=Role.ENTER))
+EXIT = define("exit", Op(role=Role.EXIT))
+MERGE = define("merge", Op(role=Role.MERGE))
+SWITCH = define("switch", Op(role=Role.SWITCH))
+NEXT_ITERATION = define("next_iteration", Op(role=Role.NEXT_ITERATION))
+CUSTOM = define("custom", Op(_call_custom))
+_CUSTOM_RANDOM = define("custom_random", Op(_call_custom, role=Role.RANDOM))
+_STORED = define("stored", Op(role=Role.STORED))
+_LITERAL = define("literal", Op(lambda *, value: value))
+_LOOP = define("loop", Op(role=Role.LOOP))
+_BRANCH = define("branch", Op(role=Role.BRANCH))
 
 
 def stored_node(name: str, op_type: str, stored: Stored, after: tuple[str, ...] = ()) -> Node:
     """A constant, weight or variable. Nodes whose `stored.name` agree are the same tensor."""
-    return Node(name, op_type, Op(role=Role.STORED), attrs={"stored": stored}, after=after)
+    return Node(name, op_type, _STORED, attrs={"stored": stored}, after=after)
 
 
 def literal_node(name: str, value: np.ndarray) -> Node:
@@ -231,11 +260,19 @@ def literal_node(name: str, value: np.ndarray) -> Node:
     return Node(name, "Literal", _LITERAL, attrs={"value": value})
 
 
+def custom_node(
+    node: Node, function: Callable[..., Any], static: tuple[int, ...] = (), *, random: bool = False
+) -> Node:
+    """The node run by a function from outside the tables, such as a caller's. No pass sees in."""
+    op = _CUSTOM_RANDOM if random else CUSTOM
+    return replace(node, op=op, attrs={"function": function, "static": static})
+
+
 def loop_node(
     name: str, op_type: str, initial: Iterable[Ref], condition: Graph, body: Graph
 ) -> Node:
     """Runs `body` while `condition` holds. Both have one parameter for each carried value."""
-    return Node(name, op_type, Op(role=Role.LOOP), tuple(initial), graphs=(condition, body))
+    return Node(name, op_type, _LOOP, tuple(initial), graphs=(condition, body))
 
 
 def branch_node(name: str, op_type: str, selector: Ref, branches: Iterable[Graph]) -> Node:
@@ -243,4 +280,4 @@ def branch_node(name: str, op_type: str, selector: Ref, branches: Iterable[Graph
 
     A boolean selector picks from (false, true). An integer out of range picks the last.
     """
-    return Node(name, op_type, Op(role=Role.BRANCH), (selector,), graphs=tuple(branches))
+    return Node(name, op_type, _BRANCH, (selector,), graphs=tuple(branches))

@@ -73,6 +73,11 @@ def narrow(array: np.ndarray) -> np.ndarray:
         return array.astype(dtype, copy=False)
 
 
+def check_result(shape: Sequence[int], dtype: DTypeLike = np.float32) -> None:
+    """Raises if a tensor whose shape is set by values or attributes would be past the limit."""
+    check_bytes(active_limits.get(), shape, dtype, "the result")
+
+
 def namespace(*arrays: Tensor, shape: Sequence[int] | None = None) -> Any:
     """NumPy if all `arrays` are static and the result is small, and else `jax.numpy`.
 
@@ -80,8 +85,7 @@ def namespace(*arrays: Tensor, shape: Sequence[int] | None = None) -> Any:
     checked against the limits before anything is allocated.
     """
     if shape is not None:
-        dtype = arrays[0].dtype if arrays else np.float32
-        check_bytes(active_limits.get(), shape, dtype, "the result")
+        check_result(shape, arrays[0].dtype if arrays else np.float32)
     if not all(is_static(array) for array in arrays):
         return jnp
     # Broadcasting or gathering can reach the product of the operands' sizes, but no more.

@@ -1,1 +1,1 @@
-"""Maths that more than one format needs, written once."""
+"""The ops that formats share. `_vocabulary` names them, and `_tables` translates to them."""

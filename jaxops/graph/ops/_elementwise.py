@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, casts and activations. Static operands give a static result."""
+"""Arithmetic, comparisons and casts. Static operands give a static result."""
 
 import functools
 from collections.abc import Callable
@@ -76,7 +76,9 @@ def divide_no_nan(x: Tensor, y: Tensor) -> Tensor:
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
-    """`x ** y` in the dtype of `x`."""
+    """`x ** y` in the dtype of `x`. Where `x <= 0` the exponent's gradient is zero, not NaN."""
+    if is_floating(y) and not is_static(y):
+        y = jnp.where(x > 0, y, lax.stop_gradient(y))
     if is_static(y) and y.ndim == 0 and y in (2, 3, 4) and not is_static(x):
         return x ** int(y)  # multiplications are several times faster than the general power
     return cast(_apply("power", x, y), x.dtype)
@@ -97,15 +99,14 @@ def minimum(x: Tensor, y: Tensor) -> Tensor:
     return select((x <= y) | (x != x), x, y) if is_floating(x) else _apply("minimum", x, y)
 
 
-def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+def clip(
+    x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None
+) -> Tensor:
     """`x` held to `low` and then to `high`. A value on a bound keeps its gradient."""
+    low, high = (np.asarray(b, x.dtype) if isinstance(b, float) else b for b in (low, high))
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
 
-def relu6(x: Tensor) -> Tensor:
-    return jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x))
-
-
-def leaky_relu(x: Tensor, alpha: Tensor | float) -> Tensor:
-    return jnp.where(x > 0, x, x * alpha)
+def erf(x: Tensor) -> Tensor:
+    return lax.erf(x) if is_floating(x) else lax.erf(x.astype(np.float32)).astype(x.dtype)

@@ -2,14 +2,21 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._elementwise import binary
+from jaxops.graph.ops._shapes import axis_index
 
 
 def matmul(a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     """The product over the last two axes. Leading axes broadcast, and vectors act as in NumPy."""
     return jnp.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b)
+
+
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return jnp.einsum(equation.replace(" ", ""), *operands)
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
@@ -28,7 +35,7 @@ def channel_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     return jnp.mean(widen(x), others), jnp.var(widen(x), others)
 
 
-def batch_norm(
+def normalize(
     x: Tensor,
     mean: Tensor,
     variance: Tensor,
@@ -43,6 +50,61 @@ def batch_norm(
     gain = gain if scale is None else gain * scale
     y = (widen(x) - along(mean, axis, x.ndim)) * along(gain, axis, x.ndim)
     return (y if offset is None else y + along(offset, axis, x.ndim)).astype(x.dtype)
+
+
+def batch_norm(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    scale: Tensor | None = None,
+    offset: Tensor | None = None,
+    *,
+    epsilon: float,
+    axes: tuple[int, ...],
+    momentum: float | None = None,
+    unbiased: bool = False,
+) -> tuple[Tensor, ...]:
+    """The result, the new running mean and variance, those that were used, and an empty workspace.
+
+    Args:
+        axes: Those that the statistics run along.
+        momentum: If given, the batch's statistics are used, and the running ones keep this share
+            of their old values. With `unbiased` they take in the batch's unbiased variance.
+    """
+    used = running = mean, variance
+    axes = (0,) if x.ndim == 1 else tuple(sorted(axis_index(axis, x.ndim) for axis in axes))
+    if len(axes) > 1:  # they are as one, once they are moved to the end and flattened
+        last = tuple(range(-len(axes), 0))
+        moved = jnp.moveaxis(x, axes, last)
+        flat = [v if v is None else v.reshape(-1) for v in (mean, variance, scale, offset)]
+        rows = moved.reshape(-1, mean.size)
+        options = {"epsilon": epsilon, "momentum": momentum, "unbiased": unbiased}
+        y, *statistics = batch_norm(rows, *flat, axes=(1,), **options)
+        return jnp.moveaxis(y.reshape(moved.shape), last, axes), *statistics
+    if momentum is None:
+        _check_along("mean", mean, x, axes[0])
+    else:
+        used = channel_moments(x, axes[0])
+        count = x.size // max(x.shape[axes[0]], 1)
+        batch = used[0], used[1] * (count / max(count - 1, 1)) if unbiased else used[1]
+        # Without momentum the old statistics may be empty.
+        mixed = (old * momentum + new * (1 - momentum) for old, new in zip(running, batch))
+        running = tuple(mixed) if momentum else batch
+    y = normalize(x, *used, scale, offset, epsilon=epsilon, axis=axes[0])
+    return y, *(v.astype(mean.dtype) for v in (*running, *used)), np.zeros((), mean.dtype)
+
+
+def bias_add(x: Tensor, bias: Tensor, *, axis: int) -> Tensor:
+    _check_along("bias", bias, x, axis)
+    return binary("add")(x, along(bias, axis, x.ndim))
+
+
+def _check_along(name: str, vector: Tensor, x: Tensor, axis: int) -> None:
+    if vector.shape != (x.shape[axis],):
+        raise ValueError(
+            f"`{name}` must have shape {[x.shape[axis]]}, but has {list(vector.shape)}, "
+            "which does not fit"
+        )
 
 
 def local_response_norm(

@@ -1,6 +1,7 @@
 """Reductions and running totals. Results keep the input's dtype, and empty axes are allowed."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +10,11 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops.graph.ir._values import Tensor, is_floating, namespace
-from jaxops.graph.ops._elementwise import cast, divide, is_integer
+from jaxops.graph.ops._elementwise import absolute, cast, divide, is_integer
+from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._shapes import axis_index, integers
+
+Axes = Tensor | Sequence[int] | None
 
 
 def extremes(dtype: DTypeLike) -> tuple[Any, Any]:
@@ -20,7 +24,7 @@ def extremes(dtype: DTypeLike) -> tuple[Any, Any]:
     return (False, True) if dtype == np.bool_ else (-np.inf, np.inf)
 
 
-def reduce(kind: str, x: Tensor, axes: Tensor | None = None, keepdims: bool = False) -> Tensor:
+def reduce(kind: str, x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
     """The "sum", "prod", "mean", "max", "min", "all" or "any" over `axes`.
 
     `None` stands for every axis and an empty list for none. An integer mean is truncated.
@@ -41,6 +45,24 @@ def reduce(kind: str, x: Tensor, axes: Tensor | None = None, keepdims: bool = Fa
     with np.errstate(all="ignore"):
         result = getattr(xp, kind)(x, axes, keepdims=keepdims, **options)
     return result if kind in ("all", "any") else result.astype(x.dtype)
+
+
+def root(x: Tensor, p: float = 2) -> Tensor:
+    """The last step of a p-norm. Its gradient at zero is zero, not NaN."""
+    safe = jnp.where(x == 0, 1, x)
+    return jnp.where(x == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
+
+
+def norm(x: Tensor, axes: Axes = None, keepdims: bool = False, p: float = 2) -> Tensor:
+    return cast(root(reduce("sum", absolute(widen(x)) ** p, axes, keepdims), p), x.dtype)
+
+
+def reduce_axes(
+    x: Tensor, axes: Axes = None, *, kind: str, keepdims: bool = False, all_if_empty: bool = False
+) -> Tensor:
+    """`reduce`, or the Euclidean "norm"."""
+    axes = None if axes is None or (all_if_empty and not integers(axes)) else axes
+    return norm(x, axes, keepdims) if kind == "norm" else reduce(kind, x, axes, keepdims)
 
 
 def arg_reduce(

@@ -71,7 +71,8 @@ def expand_dims(x: Tensor, axes: Tensor) -> Tensor:
 
 
 def transpose(x: Tensor, permutation: Tensor | None = None) -> Tensor:
-    return x.transpose(None if permutation is None else integers(permutation))
+    """Without a `permutation`, or with an empty one, the axes are reversed."""
+    return x.transpose(None if permutation is None else integers(permutation) or None)
 
 
 def flip(x: Tensor, axes: Tensor) -> Tensor:
@@ -187,12 +188,15 @@ def depth_to_space(
     return jnp.moveaxis(x, -1, 1) if channels_first else x
 
 
-def space_to_depth(x: Tensor, block: int, *, channels_first: bool = False) -> Tensor:
-    """Channels are written as (row, column, depth)."""
+def space_to_depth(
+    x: Tensor, block: int, *, channels_first: bool = False, depth_major: bool = False
+) -> Tensor:
+    """The inverse of `depth_to_space`."""
     x = jnp.moveaxis(x, 1, -1) if channels_first else x
     batch, height, width, depth = x.shape
     height, width = height // block, width // block
-    x = x.reshape(batch, height, block, width, block, depth).transpose(0, 1, 3, 2, 4, 5)
+    order = (0, 1, 3, 5, 2, 4) if depth_major else (0, 1, 3, 2, 4, 5)
+    x = x.reshape(batch, height, block, width, block, depth).transpose(order)
     x = x.reshape(batch, height, width, block * block * depth)
     return jnp.moveaxis(x, -1, 1) if channels_first else x
 

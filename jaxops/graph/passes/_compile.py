@@ -1,22 +1,18 @@
 """From a file's nodes to a checked program for the outputs that were asked for."""
 
-import functools
-import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from jaxops.graph.ir._errors import ModelError, unsupported
 from jaxops.graph.ir._limits import Limits
 from jaxops.graph.ir._names import find
-from jaxops.graph.ir._nodes import INPUT, Graph, Node, Op, Ref, Role, TensorSpec, rewire, walk
+from jaxops.graph.ir._nodes import INPUT, Graph, Node, Ref, Role, TensorSpec, rewire, walk
 from jaxops.graph.ir._source import Source
+from jaxops.graph.ops._tables import mismatch
 from jaxops.graph.passes._simplify import simplify
 from jaxops.graph.passes._structure import check_size, structure, unconditional
 from jaxops.graph.passes._variables import thread_variables
-
-Overrides = Mapping[str, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,6 @@ def compile_program(
     source: Source,
     outputs: Iterable[str] | None,
     inputs: Iterable[str] | None,
-    overrides: Overrides,
     limits: Limits,
 ) -> Program:
     """Prunes and structures the source. Its ops may still be missing: see `check_ops`."""
@@ -58,7 +53,7 @@ def compile_program(
     names = {**source.inputs, **{find(name, source.names): name for name in _names(inputs, ())}}
     cuts = {ref: Ref(f"{names[ref]} (input)") for ref in names if ref not in source.inputs}
     fed = (Node(ref.node, "Input", INPUT) for ref in cuts.values())
-    graph = Graph((*_override(source.nodes, overrides), *fed), tuple(asked.values()))
+    graph = Graph((*source.nodes, *fed), tuple(asked.values()))
     if cuts:
         graph = rewire(graph, lambda ref: cuts.get(ref, ref))
     results = dict(zip(asked, graph.results))
@@ -89,29 +84,6 @@ def _names(given: Iterable[str] | None, default: Iterable[str]) -> Iterable[str]
     return default if given is None else [given] if isinstance(given, str) else given
 
 
-def _override(nodes: Iterable[Node], overrides: Overrides) -> tuple[Node, ...]:
-    if not overrides:
-        return tuple(nodes)
-    replaced = []
-    for node in nodes:
-        if node.graphs:
-            graphs = (replace(g, nodes=_override(g.nodes, overrides)) for g in node.graphs)
-            node = replace(node, graphs=tuple(graphs))
-        elif node.op_type in overrides and node.role not in (Role.STORED, Role.INPUT):
-            op = Op(overrides[node.op_type], node.op.static if node.op else ())
-            node = replace(node, op=op, attrs=_accepted(op.function, node.attrs))
-        replaced.append(node)
-    return tuple(replaced)
-
-
-def _accepted(function: Callable[..., Any], attrs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The attributes that a user's function takes. It need not name those it does not use."""
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return attrs
-    return {name: value for name, value in attrs.items() if name in parameters}
-
-
 def missing_ops(graph: Graph) -> dict[str, list[str]]:
     """Each op type that jaxops lacks, with the nodes that use it."""
     missing = defaultdict(list)
@@ -134,17 +106,6 @@ def check_ops(graph: Graph) -> None:
             and not node.graphs
         ):
             keywords = (*node.attrs, *["draw_key"] * (node.role is Role.RANDOM))
-            problem = _mismatch(node.op.function, len(node.inputs), keywords)
+            problem = mismatch(node.function, len(node.inputs), keywords)
         if problem:
             raise ModelError(f"Node {node.name!r} ({node.op_type!r}): {problem.rstrip('.')}.")
-
-
-@functools.lru_cache(maxsize=4096)
-def _mismatch(function: Callable[..., Any], inputs: int, keywords: tuple[str, ...]) -> str | None:
-    try:
-        inspect.signature(function).bind(*range(inputs), **dict.fromkeys(keywords))
-    except TypeError as error:
-        return f"the op does not take {inputs} input(s) and attributes {list(keywords)}: {error}"
-    except ValueError:  # a builtin that has no signature
-        pass
-    return None

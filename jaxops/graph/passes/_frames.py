@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits, check_depth
-from jaxops.graph.ir._nodes import IDENTITY, Graph, Node, Op, Ref, Role, loop_node, origin
+from jaxops.graph.ir._nodes import IDENTITY, Graph, Node, Op, Ref, Role, define, loop_node, origin
 from jaxops.graph.ir._order import ancestors, topological
 
 _ARITY = {Role.ENTER: 1, Role.EXIT: 1, Role.NEXT_ITERATION: 1, Role.SWITCH: 2}
-_NOT = Op(lambda predicate: predicate == 0)
+_NOT = define("is_zero", Op(lambda predicate: predicate == 0))
 
 
 @dataclass(eq=False, repr=False)

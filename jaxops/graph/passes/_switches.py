@@ -13,12 +13,14 @@ import numpy as np
 from jaxops.graph.ir._limits import Limits, check_depth
 from jaxops.graph.ir._nodes import (
     IDENTITY,
+    MERGE,
     Graph,
     Node,
     Op,
     Ref,
     Role,
     branch_node,
+    define,
     literal_node,
     origin,
 )
@@ -31,6 +33,9 @@ Choice = tuple[Ref, int]  # an input of a Merge, and its position
 
 def _no_value() -> None:
     raise ValueError("the tensor lies in a branch that was not taken")
+
+
+_NO_VALUE = define("no_value", Op(_no_value))
 
 
 class Conditionals:
@@ -74,7 +79,7 @@ class Conditionals:
         return replace(graph, nodes=self._level(names, frozenset()), results=tuple(results))
 
     def _add_merge(self, name: str, choices: list[Choice], given: Guards = frozenset()) -> str:
-        self._nodes[name] = Node(name, "Merge", Op(role=Role.MERGE), tuple(r for r, _ in choices))
+        self._nodes[name] = Node(name, "Merge", MERGE, tuple(r for r, _ in choices))
         self._choices[name], self._guards[name] = choices, given
         return name
 
@@ -115,7 +120,7 @@ class Conditionals:
     def _decided(self, merge: str, given: Guards) -> list[Node]:
         node, possible = self._nodes[merge], self._possible(merge, given)
         if not possible:
-            return [Node(merge, node.op_type, Op(_no_value))]
+            return [Node(merge, node.op_type, _NO_VALUE)]
         # SameDiff leaves a branch's constant unguarded, so a guarded input has the better claim.
         ref, position = max(possible, key=lambda choice: len(self.guards(choice[0])))
         value_index = literal_node(f"{merge} (index)", np.asarray(position, np.int32))

@@ -16,7 +16,7 @@ from jaxops._tracing import outside_the_trace
 from jaxops.graph.ir._errors import DynamicShapeError, ModelError
 from jaxops.graph.ir._limits import Limits, check_bytes
 from jaxops.graph.ir._lists import TensorList, all_static
-from jaxops.graph.ir._nodes import Graph, Node, Op, Ref, Role, contains
+from jaxops.graph.ir._nodes import Graph, Node, Ref, Role, contains
 from jaxops.graph.ir._values import (
     STATIC_LIMIT,
     Scope,
@@ -119,7 +119,6 @@ class Evaluator(abc.ABC):
         return [self._settle(value, static) for value in results]
 
     def _apply(self, node: Node, scope: Scope) -> Sequence[Any]:
-        op = node.op or Op()
         inputs = [ref and scope[ref] for ref in node.inputs]
         for k in node.static_inputs:
             if inputs[k] is not None:
@@ -129,7 +128,7 @@ class Evaluator(abc.ABC):
             draws = itertools.count()
             attrs = {**attrs, "draw_key": lambda: self._draw_key(node, next(draws))}
         try:
-            results = op.function(*inputs, **attrs)
+            results = node.function(*inputs, **attrs)
         except Exception:
             if node.role is Role.CHECK and self.speculative:
                 return inputs

@@ -18,7 +18,7 @@ from jaxops._sharding import varying_like
 from jaxops.graph.ir._errors import DynamicShapeError
 from jaxops.graph.ir._limits import check_nodes
 from jaxops.graph.ir._lists import TensorList, all_static, describe
-from jaxops.graph.ir._nodes import Graph, Node, Op, Ref, Role, contains
+from jaxops.graph.ir._nodes import Graph, Node, Ref, Role, contains, custom_node
 from jaxops.graph.ir._values import Scope, Tensor, is_floating, is_static, known
 from jaxops.graph.run._clock import Clock, Timetable
 from jaxops.graph.run._evaluate import Evaluator
@@ -70,7 +70,7 @@ def _differentiable_if(chosen: Tensor, value: Any) -> Any:
 
 
 def _product(node: Node, operands: tuple[Tensor, ...], weight: Tensor) -> Tensor:
-    return (node.op or Op()).function(operands[0], weight, *operands[1:], **node.attrs)
+    return node.function(operands[0], weight, *operands[1:], **node.attrs)
 
 
 class _CompiledLoop:
@@ -310,7 +310,7 @@ class _CompiledLoop:
     ) -> Self:
         """This loop on other arrays, with `multiply` in place of its `products`."""
         routed = {
-            node: replace(node, op=Op(lambda x, _, *rest, k=k: multiply(k, (x, *rest))), attrs={})
+            node: custom_node(node, lambda x, _, *rest, k=k: multiply(k, (x, *rest)))
             for k, node in enumerate(products)
         }
         loop = copy.copy(self)

@@ -42,7 +42,7 @@ def backward_kernel(op: KernelOp, kernel: Kernel, gradients: Sequence[Any]) -> K
             f"Op {str(op)!r} has {len(op._args)} inputs and {len(dtypes)} outputs, "
             f"but `doDiff` got {len(gradients)} gradients."
         )
-    forward = kernel.op(op._operation(), dtypes).function
+    forward = kernel.bound(op._operation(), dtypes)
 
     def backward(first: Any, *rest: Any) -> tuple[Any, ...]:
         return tuple(_vjp(forward, [first, *rest[len(given) :]], dict(zip(given, rest))))

@@ -301,13 +301,11 @@ class KernelOp(DifferentialFunction):
             raise NoOpNameFoundException(f"jaxops has no op named {str(self)!r}.")
         with blaming(self.opName()):
             dtypes = kernel.result_types([x.dtype for x in inputs], operation)
-            op = kernel.op(operation, dtypes)
             inputs = [x if isinstance(x, jax.Array) else narrow(x) for x in inputs]
             inputs = inputs if kernel.reads is None else [inputs[k] for k in kernel.reads]
-            inputs = [require(x) if k in op.static else x for k, x in enumerate(inputs)]
-            results = op.function(
-                *inputs, **({"draw_key": RANDOM._key} if op.role is Role.RANDOM else {})
-            )
+            inputs = [require(x) if k in kernel.static else x for k, x in enumerate(inputs)]
+            random = {"draw_key": RANDOM._key} if kernel.role is Role.RANDOM else {}
+            results = kernel.bound(operation, dtypes)(*inputs, **random)
             return [
                 jnp.asarray(result, canonical(dtype))
                 for result, dtype in zip(listed(results), dtypes)

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jaxops.graph.ops import _activations as activations
 from jaxops.graph.ops import _boxes as boxes
 from jaxops.graph.ops import _elementwise as elementwise
 from jaxops.graph.ops import _indexing as indexing
@@ -41,7 +42,7 @@ def test_a_static_cast_saturates_like_a_traced_one():
         (elementwise.absolute, 0),
         (lambda x: elementwise.maximum(x, np.float32(0)), 1),
         (lambda x: elementwise.minimum(np.float32(0), x), 0),
-        (elementwise.relu6, 0),
+        (activations.relu6, 0),
         (lambda x: elementwise.divide_no_nan(1.0, x), 0),
     ],
 )

@@ -17,24 +17,22 @@ from jaxops.formats.onnx._ops import (
     shapes,
     signal,
 )
-from jaxops.formats.onnx._ops._table import Table
+from jaxops.formats.onnx._ops._table import Table, by_opset
 
-TABLES: dict[str, Table] = {  # by domain
-    "": {
-        **convolution.OPS,
-        **elementwise.OPS,
-        **indexing.OPS,
-        **layers.OPS,
-        **pooling.OPS,
-        **quantization.OPS,
-        **random.OPS,
-        **recurrent.OPS,
-        **reductions.OPS,
-        **resize.OPS,
-        **sampling.OPS,
-        **sequences.OPS,
-        **shapes.OPS,
-        **signal.OPS,
-    },
-    "com.microsoft": contrib.OPS,
+_STANDARD: Table = {
+    **convolution.OPS,
+    **elementwise.OPS,
+    **indexing.OPS,
+    **layers.OPS,
+    **pooling.OPS,
+    **quantization.OPS,
+    **random.OPS,
+    **recurrent.OPS,
+    **reductions.OPS,
+    **resize.OPS,
+    **sampling.OPS,
+    **sequences.OPS,
+    **shapes.OPS,
+    **signal.OPS,
 }
+TABLES = {"": by_opset("onnx", _STANDARD), "com.microsoft": by_opset("com.microsoft", contrib.OPS)}

@@ -8,13 +8,17 @@ import numpy as np
 
 from jaxops.formats.onnx._ops import quantization
 from jaxops.formats.onnx._ops._table import Table
-from jaxops.formats.onnx._ops.elementwise import gelu
 from jaxops.formats.onnx._ops.layers import gemm, layer_normalization, rms_normalization
 from jaxops.graph.ir._nodes import Op, Role
 from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops._activations import gelu
 from jaxops.graph.ops._elementwise import add_n
 from jaxops.graph.ops._indexing import gather
 from jaxops.graph.ops._shapes import split
+from jaxops.graph.ops._tables import (
+    Row,
+    arguments,
+)
 
 
 def _sum(*terms: Tensor) -> Tensor:
@@ -164,9 +168,9 @@ OPS: Table = {
     "DequantizeLinear": Op(quantization.dequantize),
     "DynamicQuantizeMatMul": Op(dynamic_quantize_matmul),
     "EmbedLayerNormalization": Op(embed_layer_normalization),
-    "FastGelu": Op(lambda x, bias=None: gelu(_sum(x, bias), approximate="tanh")),
+    "FastGelu": Op(lambda x, bias=None: gelu(_sum(x, bias), approximate=True)),
     "FusedMatMul": Op(fused_matmul, role=Role.PRODUCT),
-    "Gelu": Op(gelu),
+    "Gelu": Row("gelu", lambda x: arguments(x)),
     "MatMulIntegerToFloat": Op(matmul_integer_to_float),
     "MatMulNBits": Op(matmul_n_bits),
     "QuantizeLinear": Op(quantization.quantize),

@@ -1,34 +1,47 @@
 """Convolutions, through `jaxops.conv`."""
 
 import math
+import operator
 from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import conv
-from jaxops.formats.onnx._ops._table import Table, check_result
-from jaxops.formats.onnx._ops._windows import Ints, Window, halves, inside, pad_first
+from jaxops.formats.onnx._ops._table import Table
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ir._values import Tensor, check_result
+from jaxops.graph.ops import _convolution as convolution
 from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._layers import along
+from jaxops.graph.ops._tables import (
+    Arguments,
+    Row,
+    arguments,
+)
+from jaxops.graph.ops._windows import Ints, Rule, Window, halves, inside
+
+_RULES: dict[str, Rule | None] = {
+    **dict.fromkeys(("", "NOTSET", "VALID")),
+    "SAME_UPPER": "SAME",
+    "SAME_LOWER": "SAME_LOWER",
+}
 
 
-def window_shape(weight: Tensor, kernel_shape: Ints) -> tuple[int, ...]:
-    if kernel_shape and tuple(kernel_shape) != weight.shape[2:]:
-        raise ValueError(f"kernel_shape is {kernel_shape}, but the weight is {weight.shape}")
-    return weight.shape[2:]
+def read_window(
+    kernel_shape: Ints = (),
+    strides: Ints = (),
+    dilations: Ints = (),
+    pads: Ints = (),
+    auto_pad: str = "NOTSET",
+) -> Window:
+    """From the attributes of these names."""
+    pairs = tuple(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
+    rule = choose("auto_pad", auto_pad, _RULES)
+    return Window(tuple(kernel_shape), tuple(strides), tuple(dilations), pairs, rule, True)
 
 
-def _spatial_first(weight: Tensor) -> Tensor:
-    # XLA folds the transpose of a matrix into the product that reads it, but no other transpose.
-    if math.prod(weight.shape[2:]) == 1:
-        return weight.reshape(weight.shape[:2]).T.reshape(*weight.shape[2:], *weight.shape[1::-1])
-    return jnp.moveaxis(weight, (0, 1), (-1, -2))
-
-
-def convolve(
+def _conv(
     x: Tensor,
     weight: Tensor,
     bias: Tensor = None,
@@ -39,13 +52,15 @@ def convolve(
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
-) -> Tensor:
-    shape = window_shape(weight, kernel_shape)
-    window = Window.over(x.shape[2:], shape, strides, dilations, pads, auto_pad)
-    return conv.conv(x, _spatial_first(weight), bias, groups=group, **window.options)
+) -> Arguments:
+    window = read_window(kernel_shape, strides, dilations, pads, auto_pad)
+    return arguments(x, weight, bias, window=window, layout="OIW", groups=operator.index(group))
 
 
-def convolve_transposed(
+CONV = Row("conv", _conv)
+
+
+def _conv_transpose(
     x: Tensor,
     weight: Tensor,
     bias: Tensor = None,
@@ -60,22 +75,21 @@ def convolve_transposed(
     strides: Ints = (),
 ) -> Tensor:
     sizes = x.shape[2:]
-    window = Window.over(sizes, window_shape(weight, kernel_shape), strides, dilations, pads)
+    window = read_window(kernel_shape, strides, dilations, pads).sized(weight.shape[2:]).over(sizes)
     full = [(n - 1) * stride + span for n, stride, span in zip(sizes, window.strides, window.spans)]
-    check_result([len(x), weight.shape[1], group, *full])
-    unpadded = replace(window, pads=((0, 0),) * len(sizes))
-    y = conv.conv_transpose(x, _spatial_first(weight), groups=group, **unpadded.options)
+    kernel = convolution.window_first(weight, "OIW")
+    y = convolution.convolve_transposed(x, kernel, replace(window, pads=()), full, group)
 
     # The pads crop the full result, and a requested size may also extend it.
-    first = pad_first(auto_pad)
-    if first is not None and not output_shape:
+    rule = choose("auto_pad", auto_pad, _RULES)
+    if rule and not output_shape:
         output_shape = [n * stride for n, stride in zip(sizes, window.strides)]
     changes = [(0, 0), (0, 0)]
     for axis, (before, after) in enumerate(window.pads):
         extra = output_padding[axis] if output_padding else 0
         if output_shape:
             excess = full[axis] + extra - output_shape[axis - len(sizes)]
-            before, _ = halves(max(excess, 0), larger_first=first is not False)
+            before, _ = halves(max(excess, 0), larger_first=rule != "SAME")
             after = excess - before
         changes.append((-before, extra - after))
     y = shapes.pad(y, changes)
@@ -92,7 +106,7 @@ def columns_to_image(
     strides: Ints = (),
 ) -> Tensor:
     sizes = shapes.sizes(image_shape)
-    window = Window.over(sizes, shapes.integers(block_shape), strides, dilations, pads)
+    window = read_window(shapes.integers(block_shape), strides, dilations, pads).over(sizes)
     at = window.coordinates(sizes)
     blocks = columns.reshape(len(columns), columns.shape[1] // at.shape[1], *at.shape[1:])
     shape = (*blocks.shape[:2], math.prod(sizes))
@@ -104,6 +118,6 @@ def columns_to_image(
 
 OPS: Table = {
     "Col2Im": Op(columns_to_image, static=(1, 2)),
-    "Conv": Op(convolve, role=Role.PRODUCT),
-    "ConvTranspose": Op(convolve_transposed, role=Role.PRODUCT),
+    "Conv": CONV,
+    "ConvTranspose": Op(_conv_transpose, role=Role.PRODUCT),
 }

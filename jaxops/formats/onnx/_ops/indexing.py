@@ -6,9 +6,9 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.formats.onnx._ops._table import Table, check_result
+from jaxops.formats.onnx._ops._table import Table
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, canonical, namespace, require
+from jaxops.graph.ir._values import Tensor, canonical, check_result, namespace, require
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._elementwise import cast, is_integer

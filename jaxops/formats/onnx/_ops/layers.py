@@ -7,14 +7,19 @@ from jax import lax
 
 from jaxops import linalg
 from jaxops.formats.onnx._ops._table import Table
-from jaxops.formats.onnx._ops.reductions import norm
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._nodes import Op, Role
 from jaxops.graph.ir._values import Tensor
 from jaxops.graph.ops import _layers as layers
 from jaxops.graph.ops._elementwise import cast, divide_no_nan
 from jaxops.graph.ops._layers import along, widen
+from jaxops.graph.ops._reductions import norm
 from jaxops.graph.ops._shapes import axis_index
+from jaxops.graph.ops._tables import (
+    Arguments,
+    Row,
+    arguments,
+)
 
 
 def gemm(
@@ -46,17 +51,10 @@ def batch_normalization(
     momentum: float = 0.9,
     training_mode: int = 0,
     output_count: int,
-) -> Tensor | tuple[Tensor, ...]:
-    axis = min(1, x.ndim - 1)
-    if not training_mode and output_count == 1:  # before opset 14, more outputs ask for training
-        return layers.batch_norm(x, mean, variance, scale, offset, epsilon=epsilon, axis=axis)
-    moments = layers.channel_moments(x, axis)
-    running = [
-        (old * momentum + new * (1 - momentum)).astype(old.dtype)
-        for old, new in zip((mean, variance), moments)
-    ]
-    y = layers.batch_norm(x, *moments, scale, offset, epsilon=epsilon, axis=axis)
-    return y, *running, *(moment.astype(x.dtype) for moment in moments)
+) -> Arguments:
+    training = training_mode or output_count > 1  # before opset 14, more outputs ask for training
+    options = {"epsilon": epsilon, "axes": (1,), "momentum": momentum if training else None}
+    return arguments(x, mean, variance, scale, offset, **options)
 
 
 def _stash(x: Tensor, stash_type: int) -> Tensor:
@@ -111,15 +109,15 @@ def lrn(
 
 
 OPS: Table = {
-    "BatchNormalization": Op(batch_normalization),
+    "BatchNormalization": Row("batch_norm", batch_normalization),
     "Det": Op(lambda x: linalg.det(x)),
-    "Einsum": Op(lambda *terms, equation: jnp.einsum(equation.replace(" ", ""), *terms)),
+    "Einsum": Row("einsum"),
     "Gemm": Op(gemm, role=Role.PRODUCT),
     "InstanceNormalization": Op(instance_normalization),
     "LRN": Op(lrn),
     "LayerNormalization": Op(layer_normalization),
     "LpNormalization": Op(lambda x, *, axis=-1, p=2: divide_no_nan(x, norm(x, (axis,), True, p))),
-    "MatMul": Op(lambda a, b: layers.matmul(a, b), role=Role.PRODUCT),
+    "MatMul": Row("matmul", lambda a, b: arguments(a, b)),
     "RMSNormalization": Op(rms_normalization),
     "SimplifiedLayerNormalization": Op(rms_normalization),  # ONNX Runtime's name for it
 }

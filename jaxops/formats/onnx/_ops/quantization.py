@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.formats.onnx._ops._table import Table
-from jaxops.formats.onnx._ops.convolution import convolve
+from jaxops.formats.onnx._ops.convolution import CONV
 from jaxops.formats.onnx._ops.elementwise import convert
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._nodes import Op
@@ -81,7 +81,7 @@ def conv_integer(
 ) -> Tensor:
     # Exact while a sum stays under 2**24, and far faster than XLA's integer convolution.
     x, w = _centre(x, x_zero, 1).astype(np.float32), _centre(w, w_zero, 0).astype(np.float32)
-    return jnp.rint(convolve(x, w, **attrs)).astype(np.int32)
+    return jnp.rint(CONV.function(x, w, **attrs)).astype(np.int32)
 
 
 def qlinear_matmul(

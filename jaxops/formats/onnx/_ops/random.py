@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.formats.onnx._ops._table import Table, check_result
+from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, canonical, known
+from jaxops.graph.ir._values import Tensor, canonical, check_result, known
 from jaxops.graph.ops._shapes import sizes
 
 DrawKey = Callable[[], jax.Array]

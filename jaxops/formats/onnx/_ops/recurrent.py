@@ -8,25 +8,25 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import rnn
-from jaxops.formats.onnx._ops import elementwise
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.graph.ir._nodes import Op
 from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops import _activations as shared
 from jaxops.graph.ops._choices import choose
 
 # Each function, and which of `activation_alpha` and `activation_beta` it takes a value from.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, ("alpha", "beta")),
-    "elu": (elementwise.elu, ("alpha",)),
-    "hardsigmoid": (elementwise.hard_sigmoid, ("alpha", "beta")),
-    "leakyrelu": (elementwise.leaky_relu, ("alpha",)),
+    "elu": (shared.elu, ("alpha",)),
+    "hardsigmoid": (shared.hard_sigmoid, ("alpha", "beta")),
+    "leakyrelu": (lambda x, alpha=0.01: shared.leaky_relu(x, alpha), ("alpha",)),
     "relu": (jax.nn.relu, ()),
     "scaledtanh": (lambda x, alpha=1.0, beta=1.0: alpha * jnp.tanh(beta * x), ("alpha", "beta")),
     "sigmoid": (jax.nn.sigmoid, ()),
     "softplus": (jax.nn.softplus, ()),
     "softsign": (jax.nn.soft_sign, ()),
     "tanh": (jnp.tanh, ()),
-    "thresholdedrelu": (elementwise.thresholded_relu, ("alpha",)),
+    "thresholdedrelu": (shared.thresholded_relu, ("alpha",)),
 }
 _REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +16,14 @@ from jaxops.graph.ops._elementwise import absolute, cast
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._reductions import arg_reduce, cumulative, reduce
 from jaxops.graph.ops._shapes import axis_index, integers
+from jaxops.graph.ops._tables import (
+    Arguments,
+    Row,
+    arguments,
+)
 
 Axes = tuple[int, ...] | None
 Reducer = Callable[[Tensor, Axes, bool], Tensor]
-
-
-def root(x: Tensor, p: float) -> Tensor:
-    """The last step of a p-norm. Its gradient at zero is zero, not NaN."""
-    safe = jnp.where(x == 0, 1, x)
-    return jnp.where(x == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
-
-
-def norm(x: Tensor, axes: Axes, keepdims: bool, p: float = 2) -> Tensor:
-    return cast(root(reduce("sum", absolute(widen(x)) ** p, axes, keepdims), p), x.dtype)
 
 
 def _log_sum(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
@@ -37,6 +32,16 @@ def _log_sum(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
 
 def _log_sum_exp(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
     return cast(jax.nn.logsumexp(widen(x), axes, keepdims=keepdims), x.dtype)
+
+
+def _shared(kind: str) -> Row:
+    def translate(
+        x: Tensor, axes: Any = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Arguments:
+        options = {"keepdims": bool(keepdims), "all_if_empty": not noop_with_empty_axes}
+        return arguments(x, axes, kind=kind, **options)
+
+    return Row("reduce", translate)
 
 
 def _reduction(reducer: Reducer) -> Op:
@@ -97,14 +102,14 @@ OPS: Table = {
     ),
     "LogSoftmax": _softmax_versions(_log_softmax),
     "ReduceL1": _reduction(lambda x, *how: reduce("sum", absolute(x), *how)),
-    "ReduceL2": _reduction(norm),
+    "ReduceL2": _shared("norm"),
     "ReduceLogSum": _reduction(_log_sum),
     "ReduceLogSumExp": _reduction(_log_sum_exp),
-    "ReduceMax": _reduction(partial(reduce, "max")),
-    "ReduceMean": _reduction(partial(reduce, "mean")),
-    "ReduceMin": _reduction(partial(reduce, "min")),
-    "ReduceProd": _reduction(partial(reduce, "prod")),
-    "ReduceSum": _reduction(partial(reduce, "sum")),
+    "ReduceMax": _shared("max"),
+    "ReduceMean": _shared("mean"),
+    "ReduceMin": _shared("min"),
+    "ReduceProd": _shared("prod"),
+    "ReduceSum": _shared("sum"),
     "ReduceSumSquare": _reduction(lambda x, *how: reduce("sum", x * x, *how)),
     "Softmax": _softmax_versions(jax.nn.softmax),
 }

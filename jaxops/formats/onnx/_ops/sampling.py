@@ -1,54 +1,37 @@
 """Ops that read an image at computed positions, and choose among boxes."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.formats.onnx._ops._table import Table, check_result
-from jaxops.formats.onnx._ops._windows import Ints, Window
-from jaxops.formats.onnx._ops.convolution import window_shape
+from jaxops.formats.onnx._ops._table import Table
+from jaxops.formats.onnx._ops.convolution import read_window
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor, require
+from jaxops.graph.ir._values import Tensor, check_result, require
 from jaxops.graph.ops import _boxes as boxes
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._layers import along, widen
+from jaxops.graph.ops._sampling import Taps, cubic_taps, interpolate, linear_taps
 from jaxops.graph.ops._shapes import integer, sizes
-
-Taps = list[tuple[Tensor, Tensor]]  # along one axis: whole positions, each with its weight
+from jaxops.graph.ops._windows import Ints
 
 
 def _nearest(at: Tensor) -> Taps:
     return [(jnp.rint(at), jnp.ones_like(at))]
 
 
-def _linear(at: Tensor) -> Taps:
-    low = jnp.floor(at)
-    return [(low, 1 - (at - low)), (low + 1, at - low)]
-
-
-def _cubic(at: Tensor, a: float = -0.75) -> Taps:
-    low = jnp.floor(at)
-    t = at - low
-    near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
-    far = [a * (d - 1) * (d - 2) ** 2 for d in (1 + t, 2 - t)]
-    return [(low - 1, far[0]), (low, near[0]), (low + 1, near[1]), (low + 2, far[1])]
-
-
-def _weighted(image: Tensor, taps: Sequence[Taps]) -> Iterator[Tensor]:
-    """The terms of an interpolation in `image[channel, *position]`, which is zero outside."""
-    for corner in itertools.product(*taps):
-        index = tuple(at.astype(np.int32) for at, _ in corner)
-        values = image.at[:, *index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        yield values * math.prod(weight for _, weight in corner)
+def _read(image: Tensor, *index: Tensor) -> Tensor:
+    """`image[channel, *index]`, which is zero outside."""
+    return (
+        jnp.asarray(image).at[:, *index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    )
 
 
 def _bilinear(image: Tensor, coordinates: Tensor) -> Tensor:
-    return sum(_weighted(image, [_linear(at) for at in coordinates]))
+    return interpolate(partial(_read, image), [linear_taps(at) for at in coordinates])
 
 
 def _reflect(at: Tensor, size: int, aligned: bool) -> Tensor:
@@ -64,7 +47,7 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Tensor:
-    modes = {"nearest": _nearest, "linear": _linear, "cubic": _cubic}
+    modes = {"nearest": _nearest, "linear": linear_taps, "cubic": cubic_taps}
     around = choose("mode", mode.removeprefix("bi"), modes)  # opset 16 says "bilinear"
     paddings = {
         "zeros": lambda at, size: at,
@@ -82,7 +65,7 @@ def grid_sample(
             at = fraction * (size - 1) if align_corners else fraction * size - 0.5
             at = fold(at, size) if around is _nearest else at
             taps.append([(jnp.rint(fold(tap, size)), weight) for tap, weight in around(at)])
-        return sum(_weighted(image, taps))
+        return interpolate(partial(_read, image), taps)
 
     return jax.vmap(sample)(jnp.asarray(x), widen(grid)).astype(x.dtype)
 
@@ -102,7 +85,8 @@ def deform_conv(
     strides: Ints = (),
 ) -> Tensor:
     batch, _, *extent = x.shape
-    window = Window.over(extent, window_shape(weight, kernel_shape), strides, dilations, pads)
+    window = read_window(kernel_shape, strides, dilations, pads).sized(weight.shape[2:])
+    window = window.over(extent)
     regular = window.coordinates(extent)
     rank, taps, places = regular.shape
     offset = offset.reshape(batch * offset_group, taps, rank, places).swapaxes(1, 2)
@@ -148,9 +132,12 @@ def roi_align(
             at = np.arange(bins[axis])[:, None] + (sample + 0.5) / jnp.maximum(count[axis], 1)
             at = along(start[axis] + at * step[axis], 2 * axis + 1, 4)
             near = (at >= -1) & (at <= size)
-            taps.append([(i, w * near) for i, w in _linear(jnp.clip(at, 0, size - 1))])
+            taps.append([(i, w * near) for i, w in linear_taps(jnp.clip(at, 0, size - 1))])
             used = used & along(sample < count[axis], 2 * axis + 1, 4)
-        terms = jnp.stack(list(_weighted(jnp.asarray(x)[index], taps)))
+        read = partial(_read, jnp.asarray(x)[index])
+        # The largest is taken among the corners' weighted values, so those are kept apart.
+        corners = itertools.product(*taps)
+        terms = jnp.stack([interpolate(read, [[tap] for tap in corner]) for corner in corners])
         if averaging:
             return terms.sum((0, 3, 5), where=used) / jnp.maximum(count.prod(), 1)
         return jnp.where(used.any(), terms.max((0, 3, 5), where=used, initial=-jnp.inf), 0)

@@ -14,6 +14,11 @@ from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._elementwise import cast, select
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._shapes import axis_index, integers
+from jaxops.graph.ops._tables import (
+    Arguments,
+    Row,
+    arguments,
+)
 
 _DEPTH_MAJOR = {"DCR": False, "CRD": True}
 _PAD_MODES = {mode: mode for mode in ("constant", "reflect", "edge", "wrap")}
@@ -102,16 +107,9 @@ def split(
     return shapes.split(x, np.diff(ends), axis)
 
 
-def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def _blocks(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Arguments:
     depth_major = choose("mode", mode, _DEPTH_MAJOR)
-    return shapes.depth_to_space(x, blocksize, channels_first=True, depth_major=depth_major)
-
-
-def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    y = shapes.space_to_depth(x, blocksize, channels_first=True)
-    if not choose("mode", mode, _DEPTH_MAJOR):
-        return y
-    return y.reshape(len(y), blocksize**2, x.shape[1], *y.shape[2:]).swapaxes(1, 2).reshape(y.shape)
+    return arguments(x, blocksize, channels_first=True, depth_major=depth_major)
 
 
 def trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
@@ -132,7 +130,7 @@ OPS: Table = {
         4: Op(lambda *parts, axis: shapes.concatenate(parts, axis)),
     },
     "ConstantOfShape": Op(constant_of_shape, static=(0,)),
-    "DepthToSpace": Op(depth_to_space),
+    "DepthToSpace": Row("depth_to_space", _blocks),
     "Expand": Op(expand, static=(1,)),
     "EyeLike": Op(eye_like, role=Role.SHAPE),
     "Flatten": Op(flatten),
@@ -142,11 +140,11 @@ OPS: Table = {
     "Shape": Op(shape, role=Role.SHAPE),
     "Size": Op(lambda x: np.asarray(x.size, np.int64), role=Role.SHAPE),
     "Slice": Op(slice_axes, static=(1, 2, 3, 4), role=Role.SELECT),
-    "SpaceToDepth": Op(space_to_depth),
+    "SpaceToDepth": Row("space_to_depth", _blocks),
     "Split": Op(split, static=(1,)),
     "Squeeze": Op(_squeeze, static=(1,)),
-    "Tile": {6: Op(shapes.tile, static=(1,))},
-    "Transpose": Op(lambda x, *, perm=None: shapes.transpose(x, perm)),
+    "Tile": {6: Row("tile")},
+    "Transpose": Row("transpose", lambda x, *, perm=None: arguments(x, perm)),
     "Trilu": Op(trilu),
-    "Unsqueeze": Op(shapes.expand_dims, static=(1,)),
+    "Unsqueeze": Row("expand_dims"),
 }

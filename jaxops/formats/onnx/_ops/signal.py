@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.formats.onnx._ops._table import Table, check_result
+from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, check_result, namespace
 from jaxops.graph.ops._indexing import gather
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._shapes import axis_index, integer, sizes

@@ -26,7 +26,9 @@ _FAMILIES = (
     reductions,
     shapes,
 )
-KERNELS = {name: kernel for family in _FAMILIES for name, kernel in family.KERNELS.items()}
+KERNELS = {
+    name: kernel.defined(name) for family in _FAMILIES for name, kernel in family.KERNELS.items()
+}
 ALIASES = {
     "mmul": "matmul",
     "tensormmul": "tensordot",

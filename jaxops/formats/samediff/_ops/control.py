@@ -9,7 +9,7 @@ from jaxops.formats.samediff._ops.kernel import Counts, Family, Kernel, Rule, Ty
 from jaxops.graph.ir import _nodes
 from jaxops.graph.ir._limits import check_bytes
 from jaxops.graph.ir._lists import LIST_READ, LIST_WRITE, TensorList
-from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._nodes import Role
 from jaxops.graph.ir._values import Tensor, active_limits, known
 from jaxops.graph.ops import _shapes as shapes
 
@@ -41,9 +41,15 @@ def _switched(types: Types, _: Operation) -> np.dtype:
 
 
 def _flow(
-    op: Op, number: int, rule: Rule = _passed_on, inputs: int = 1, outputs: int = 1
+    op: str, number: int, rule: Rule = _passed_on, inputs: int = 1, outputs: int = 1
 ) -> Kernel:
-    return Kernel(op, Counts(inputs, outputs), rule, role=op.role, legacy=(Family.LOGIC, number))
+    return Kernel(
+        op,
+        Counts(inputs, outputs),
+        rule,
+        role=_nodes.definition(op).role,
+        legacy=(Family.LOGIC, number),
+    )
 
 
 def _assert(condition: Tensor) -> Tensor:

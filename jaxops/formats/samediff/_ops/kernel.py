@@ -4,7 +4,7 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops.formats.samediff._graph import Operation
-from jaxops.graph.ir._nodes import Op, Role
+from jaxops.graph.ir._nodes import Node, Op, Role, custom_node, define, definition
 from jaxops.graph.ir._values import Tensor, canonical, is_floating, narrow
 from jaxops.graph.ops._elementwise import cast
+from jaxops.graph.ops._tables import Row
 
 EVERY_AXIS = 2**31 - 1
 
@@ -109,7 +110,7 @@ def expect_rank(name: str, value: Tensor, rank: int) -> None:
         raise ValueError(f"`{name}` must have rank {rank}, but has shape {list(value.shape)}")
 
 
-def arguments(operation: Operation) -> dict[str, Any]:
+def keywords_of(operation: Operation) -> dict[str, Any]:
     """The keywords that a kernel's function may ask for. Legacy and custom ops look alike here."""
     legacy = operation.dimensions is not None
     axes = operation.dimensions if legacy else operation.i
@@ -132,21 +133,38 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
 
 
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "dtype")  # as opposed to a tensor list
+
+
+def _one_precision(inputs: Sequence[Tensor], _: Types) -> Sequence[Tensor]:
+    """ND4J lets an op's floating-point inputs differ in width."""
+    floats = [_is_tensor(x) and is_floating(x) for x in inputs]
+    dtypes = {x.dtype for x, is_float in zip(inputs, floats) if is_float}
+    if len(dtypes) < 2:
+        return inputs
+    widest = common(list(dtypes))
+    return [cast(x, widest) if is_float else x for x, is_float in zip(inputs, floats)]
+
+
 @dataclass(frozen=True)
 class Kernel:
     """What ND4J means by an op's name.
 
     Attributes:
-        function: Takes the inputs by position. Its keyword-only parameters pick from `arguments`,
-            and from `dtype`, the first result's. An `Op` is handed to the compiler as it is.
-        static: As for `Op`, and so is `role`.
+        function: Takes the inputs by position. Its keyword-only parameters pick from `keywords_of`,
+            and from `dtype`, the first result's. A `Row` translates those to a shared op,
+            and the name of an op is handed to the compiler as it is.
+        static: As for `Op`, and so is `role`. A `Row` brings its own.
+        casts: Gives the inputs in the dtypes to compute in, from them and the results' dtypes.
         legacy: The op's family and number, if ND4J does not find it by its hash.
         optional: How many of the inputs in `counts` the op can do without.
         reads: The inputs to pass on, if not all of them in order.
         as_saved: What ND4J's kernel really computes, where that is not what ND4J meant.
+        name: That of the compiler's op, once the kernel is `defined`.
     """
 
-    function: Callable[..., Any] | Op
+    function: Callable[..., Any] | Row | str
     counts: Counts = Counts()  # noqa: RUF009 (a tuple)
     dtypes: Rule = like(0)  # noqa: RUF009 (a function)
     static: tuple[int, ...] = ()
@@ -155,7 +173,20 @@ class Kernel:
     inplace: bool = False
     optional: int = 0
     reads: tuple[int, ...] | None = None
+    casts: Callable[[Sequence[Tensor], Types], Sequence[Tensor]] = _one_precision
     as_saved: "Kernel | None" = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.function, Row):
+            object.__setattr__(self, "static", self.function.static)
+            object.__setattr__(self, "role", self.function.role)
+
+    def defined(self, name: str) -> "Kernel":
+        """The kernel, with a name that nodes can refer to it by."""
+        as_saved = self.as_saved and self.as_saved.defined(f"{name} (as saved)")
+        name = define(f"samediff.{name}", Op(self._run, self.static, self.role))
+        return replace(self, name=name, as_saved=as_saved)
 
     def missing(self, operation: Operation, inputs: int, outputs: int | None = None) -> str | None:
         """Says what the operation has too few of. Outputs are checked only if they are counted."""
@@ -175,24 +206,55 @@ class Kernel:
         result = self.dtypes(types, operation)
         return result if isinstance(result, list) else [result] * max(self.counts.outputs, 1)
 
-    def op(self, operation: Operation, dtypes: Types) -> Op:
-        """The compiler's op for one use, whose results are cast to `dtypes`."""
+    def bound(self, operation: Operation, dtypes: Types) -> Callable[..., Any]:
+        """The function of the inputs for one use, whose results are cast to `dtypes`."""
+        if isinstance(self.function, str):
+            return self._function
+        return functools.partial(self._run, keywords=self._given(operation, dtypes), dtypes=dtypes)
+
+    def lower(self, node: Node, operation: Operation, types: Types, dtypes: Types) -> Node:
+        """The node as a use of this kernel, on inputs of `types` and with results of `dtypes`."""
+        if isinstance(self.function, str):
+            return replace(node, op=self.function)
+        if self.name is None:
+            function = self.bound(operation, dtypes)
+            return custom_node(node, function, self.static, random=self.role is Role.RANDOM)
+        keywords = self._given(operation, dtypes)
+        if isinstance(self.function, Row) and self._needs_no_cast(operation, types, dtypes):
+            shared = self.function.lower(node, keywords)
+            # An input that the kernel ignores may still be a weight, and must stay in `params`.
+            if {*node.inputs} <= {*shared.inputs}:
+                return shared
+        return replace(node, op=self.name, attrs={"keywords": keywords, "dtypes": dtypes})
+
+    def _needs_no_cast(self, operation: Operation, types: Types, dtypes: Types) -> bool:
+        computed = {dtype for k, dtype in enumerate(types) if k not in self.static}
+        if len(computed) != 1 or computed != set(dtypes):
+            return False
+        try:
+            expected = self.result_types(types, operation)
+        except ValueError:
+            return False
+        return jnp.issubdtype(dtypes[0], jnp.floating) and expected == list(dtypes)
+
+    @property
+    def _function(self) -> Callable[..., Any]:
         function = self.function
-        if isinstance(function, Op):
-            return function
-        given = arguments(operation) | ({"dtype": canonical(dtypes[0])} if dtypes else {})
-        wanted = {key: value for key, value in given.items() if key in _keywords(function)}
+        if isinstance(function, str):
+            return definition(function).function
+        return function.function if isinstance(function, Row) else function
 
-        def run(*inputs: Tensor, **random: Any) -> Any:
-            results = function(*_one_precision(inputs), **wanted, **random)
-            if not isinstance(results, (tuple, list)):
-                return _as_declared(results, dtypes[0]) if dtypes else results
-            if len(results) < len(dtypes):
-                raise ValueError(f"it gives {len(results)} results, but {len(dtypes)} are declared")
-            return tuple(map(_as_declared, results, dtypes))
+    def _given(self, operation: Operation, dtypes: Types) -> dict[str, Any]:
+        given = keywords_of(operation) | ({"dtype": canonical(dtypes[0])} if dtypes else {})
+        return {key: value for key, value in given.items() if key in _keywords(self._function)}
 
-        biased = self.role is Role.PRODUCT and len(operation.inputs) > 2  # and so not linear
-        return Op(run, self.static, None if biased else self.role)
+    def _run(self, *inputs: Tensor, keywords: dict[str, Any], dtypes: Types, **random: Any) -> Any:
+        results = self._function(*self.casts(inputs, dtypes), **keywords, **random)
+        if not isinstance(results, (tuple, list)):
+            return _as_declared(results, dtypes[0]) if dtypes else results
+        if len(results) < len(dtypes):
+            raise ValueError(f"it gives {len(results)} results, but {len(dtypes)} are declared")
+        return tuple(map(_as_declared, results, dtypes))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -200,20 +262,6 @@ class UnlistedOperation(Operation):
     """A use of an op that is not in the table, and so brings its kernel."""
 
     kernel: Kernel
-
-
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "dtype")  # as opposed to a tensor list
-
-
-def _one_precision(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """ND4J lets an op's floating-point inputs differ in width."""
-    floats = [_is_tensor(x) and is_floating(x) for x in inputs]
-    dtypes = {x.dtype for x, is_float in zip(inputs, floats) if is_float}
-    if len(dtypes) < 2:
-        return inputs
-    widest = common(list(dtypes))
-    return [cast(x, widest) if is_float else x for x, is_float in zip(inputs, floats)]
 
 
 def _as_declared(result: Any, dtype: np.dtype) -> Any:

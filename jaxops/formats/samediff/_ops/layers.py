@@ -22,7 +22,14 @@ from jaxops.graph.ir._nodes import Role
 from jaxops.graph.ir._values import Tensor, namespace
 from jaxops.graph.ops import _layers as shared
 from jaxops.graph.ops import _shapes as shapes
-from jaxops.graph.ops._elementwise import cast, divide_no_nan, leaky_relu
+from jaxops.graph.ops._activations import leaky_relu
+from jaxops.graph.ops._elementwise import cast, divide_no_nan
+from jaxops.graph.ops._reductions import root
+from jaxops.graph.ops._tables import (
+    Arguments,
+    Row,
+    arguments,
+)
 from jaxops.linalg import linear
 
 Ints = tuple[int, ...]
@@ -36,8 +43,8 @@ def _per_channel(name: str, vector: Tensor, x: Tensor, axis: int) -> Tensor:
     return vector.reshape([-1 if k == axis % x.ndim else 1 for k in range(x.ndim)])
 
 
-def _bias_add(x: Tensor, bias: Tensor, *, b: Flags = ()) -> Tensor:
-    return x + _per_channel("bias", bias, x, 1 if padded(b, False)[0] else -1)
+def _bias_add(x: Tensor, bias: Tensor, *, b: Flags = ()) -> Arguments:
+    return arguments(x, bias, axis=1 if padded(b, False)[0] else -1)
 
 
 def _dense(x: Tensor, weights: Tensor, bias: Tensor, *, i: Ints = ()) -> Tensor:
@@ -50,28 +57,18 @@ def _linear_module(x: Tensor, weights: Tensor, bias: Tensor = None) -> Tensor:
 
 def _batch_norm(
     x: Tensor, mean: Tensor, variance: Tensor, *rest: Tensor, i: Ints, t: Floats
-) -> Tensor:
+) -> Arguments:
     if len(rest) < bool(i[0]) + bool(i[1]):
         raise ValueError("its iArgs ask for a `gamma` or a `beta` that is not among the inputs")
-    vectors = [mean, variance, rest[0] if i[0] else None, rest[bool(i[0])] if i[1] else None]
-    axes = sorted(shapes.axis_index(axis, x.ndim) for axis in i[2:] or (-1,))
-    if len(axes) == 1:
-        expect_shape("mean", mean, [x.shape[axes[0]]])
-        return shared.batch_norm(x, *vectors, epsilon=t[0], axis=axes[0])
-    # Several axes are as one, once they are moved to the end and flattened.
-    last = range(-len(axes), 0)
-    moved = jnp.moveaxis(x, axes, last)
-    flat = [None if vector is None else vector.reshape(-1) for vector in vectors]
-    y = shared.batch_norm(moved.reshape(-1, mean.size), *flat, epsilon=t[0], axis=1)
-    return jnp.moveaxis(y.reshape(moved.shape), last, axes)
+    scale, offset = rest[0] if i[0] else None, rest[bool(i[0])] if i[1] else None
+    return arguments(x, mean, variance, scale, offset, epsilon=t[0], axes=i[2:] or (-1,))
 
 
 def _standardize(x: Tensor, given: Tensor = None, *, axes: Ints | None) -> Tensor:
     """There is no epsilon: a constant row gives zeros."""
     axes = axes if given is None else shapes.integers(given)
     x = shared.widen(x)
-    variance = jnp.var(x, axes, keepdims=True)
-    deviation = jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+    deviation = root(jnp.var(x, axes, keepdims=True))
     return divide_no_nan(x - jnp.mean(x, axes, keepdims=True), deviation)
 
 
@@ -129,8 +126,8 @@ def _adjust_contrast(images: Tensor, factor: Tensor = None, *, t: Floats = ()) -
     return shared.adjust_contrast(images, t[0] if factor is None else factor)
 
 
-def _blocks(function: Callable[..., Tensor]) -> Kernel:
-    return Kernel(lambda x, *, i: function(x, i[0], channels_first=not i[1]), Counts(i=2))
+def _blocks(op: str) -> Kernel:
+    return Kernel(Row(op, lambda x, *, i: arguments(x, i[0], channels_first=not i[1])), Counts(i=2))
 
 
 def _dropout(number: int, *, inverted: bool) -> Kernel:
@@ -162,17 +159,17 @@ def _with_weights(types: Any, operation: Any) -> list[np.dtype]:
 
 
 # ND4J has a class of this name but no kernel, so it is not in the table.
-LINEAR = Kernel(_linear_module, Counts(2), as_floating)
+LINEAR = Kernel(_linear_module, Counts(2), as_floating).defined("linear")
 
 KERNELS: dict[str, Kernel] = {
     "softmax": Kernel(lambda x, *, i=(): jax.nn.softmax(x, *padded(i, -1)), inplace=True),
     "log_softmax": Kernel(lambda x, *, i=(): jax.nn.log_softmax(x, *padded(i, -1)), inplace=True),
-    "biasadd": Kernel(_bias_add, Counts(2), inplace=True),
+    "biasadd": Kernel(Row("bias_add", _bias_add), Counts(2), inplace=True),
     "xw_plus_b": Kernel(_dense, Counts(3)),
     "relu_layer": Kernel(lambda x, w, bias: jax.nn.relu(_dense(x, w, bias)), Counts(3)),
     "crelu": Kernel(lambda x: jax.nn.relu(jnp.concatenate([x, -x], -1))),
     "prelu": Kernel(_prelu, Counts(2)),
-    "batchnorm": Kernel(_batch_norm, Counts(3, t=1, i=2)),
+    "batchnorm": Kernel(Row("batch_norm", _batch_norm), Counts(3, t=1, i=2)),
     "standardize": Kernel(_standardize, static=(1,)),
     "layer_norm": Kernel(_layer_norm, Counts(2)),
     "lrn": Kernel(_local_response_norm, Counts(t=3, i=1)),
@@ -182,8 +179,8 @@ KERNELS: dict[str, Kernel] = {
     ),
     "upsampling2d": Kernel(_upsample, Counts(i=2)),
     "adjust_contrast_v2": Kernel(_adjust_contrast),
-    "depth_to_space": _blocks(shapes.depth_to_space),
-    "space_to_depth": _blocks(shapes.space_to_depth),
+    "depth_to_space": _blocks("depth_to_space"),
+    "space_to_depth": _blocks("space_to_depth"),
     "dropout": _dropout(1, inverted=False),
     "dropout_inverted": _dropout(2, inverted=True),
     "distribution_uniform": _draw(0, jax.random.uniform, t=2),

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxops import rnn
 from jaxops.formats.samediff._graph import Operation
-from jaxops.formats.samediff._ops.elementwise import hard_sigmoid
 from jaxops.formats.samediff._ops.kernel import (
     Counts,
     Kernel,
@@ -20,7 +19,11 @@ from jaxops.formats.samediff._ops.kernel import (
     floating,
 )
 from jaxops.graph.ir._values import Tensor
-from jaxops.graph.ops._elementwise import cast, leaky_relu
+from jaxops.graph.ops._activations import hard_sigmoid, leaky_relu
+from jaxops.graph.ops._elementwise import cast
+from jaxops.graph.ops._tables import (
+    Row,
+)
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
@@ -209,9 +212,7 @@ KERNELS: dict[str, Kernel] = {
     "lstmBlockCell": Kernel(_lstm_block_cell, Counts(8, 7, 2, 1), floating(0, inputs=range(8, 9))),
     "lstmBlock": Kernel(_lstm_block, Counts(9, 7, 2, 2), floating(1, inputs=range(9, 10))),
     "lstmLayer": Kernel(_lstm_layer, Counts(3, 1, 1, 5), _layer_types),
-    "gruCell": Kernel(
-        lambda *inputs: tuple(rnn.gru_block_cell(*inputs)), Counts(6, 4), floating(0)
-    ),
+    "gruCell": Kernel(Row("gru_block_cell"), Counts(6, 4), floating(0)),
     "gru": Kernel(_gru, Counts(5), floating(1)),
     "sruCell": Kernel(_sru_cell, Counts(4, 2), floating(0)),
     "sru": Kernel(_sru, Counts(5, 2), floating(0), optional=1),

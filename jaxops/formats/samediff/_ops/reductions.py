@@ -22,7 +22,7 @@ from jaxops.formats.samediff._ops.kernel import (
 )
 from jaxops.graph.ir._values import Tensor
 from jaxops.graph.ops._elementwise import absolute, cast
-from jaxops.graph.ops._reductions import arg_reduce, cumulative, reduce
+from jaxops.graph.ops._reductions import arg_reduce, cumulative, reduce, root
 from jaxops.graph.ops._shapes import axis_index, integer, integers
 
 Axes = tuple[int, ...] | None
@@ -88,7 +88,7 @@ def _distance(number: int, function: Function) -> Kernel:
 
 
 def _cosine(x: Tensor, y: Tensor, total: Function) -> Tensor:
-    return total(x * y) / (jnp.sqrt(total(x * x)) * jnp.sqrt(total(y * y)))
+    return total(x * y) / (root(total(x * x)) * root(total(y * y)))
 
 
 def _spread(number: int, function: Function) -> Kernel:
@@ -155,7 +155,7 @@ KERNELS: dict[str, Kernel] = {
     "reduce_mean": _reduction(_FLOAT, 0, "mean"),
     "amean": _reduction(_FLOAT, 1, "mean", absolute),
     "reduce_norm1": _reduction(_FLOAT, 2, "sum", absolute),
-    "reduce_norm2": _reduction(_FLOAT, 3, "sum", jnp.square, jnp.sqrt),
+    "reduce_norm2": _reduction(_FLOAT, 3, "sum", jnp.square, root),
     "reduce_normmax": _reduction(_FLOAT, 4, "max", absolute),
     "reduce_sqnorm": _reduction(_FLOAT, 7, "sum", jnp.square),
     "reduce_sum": _reduction(_SAME, 0, "sum"),
@@ -178,7 +178,7 @@ KERNELS: dict[str, Kernel] = {
     "iamax": _position("max", absolute, 2),
     "iamin": _position("min", absolute, 3),
     "manhattan": _distance(0, lambda x, y, total: total(absolute(x - y))),
-    "euclidean": _distance(1, lambda x, y, total: jnp.sqrt(total(jnp.square(x - y)))),
+    "euclidean": _distance(1, lambda x, y, total: root(total(jnp.square(x - y)))),
     "cosinesimilarity": _distance(2, _cosine),
     "dot": _distance(3, lambda x, y, total: total(x * y)),
     "cosinedistance": _distance(5, lambda x, y, total: 1 - _cosine(x, y, total)),

@@ -26,6 +26,11 @@ from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast, select
 from jaxops.graph.ops._shapes import integer, integers
+from jaxops.graph.ops._tables import (
+    Arguments,
+    Row,
+    arguments,
+)
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
@@ -46,8 +51,8 @@ def _reshape(x: Tensor, given: Tensor = None, *, i: Ints = ()) -> Tensor:
     return shapes.reshape(x, shape)
 
 
-def _transpose(x: Tensor, given: Tensor = None, *, i: Ints = ()) -> Tensor:
-    return shapes.transpose(x, _either(given, i) or None)
+def _transpose(x: Tensor, given: Tensor = None, *, i: Ints = ()) -> Arguments:
+    return arguments(x, i or None if given is None else given)
 
 
 def _concat(*parts: Tensor, i: Ints = (), b: tuple[bool, ...] = ()) -> Tensor:
@@ -198,8 +203,8 @@ _ANY = Counts(-1)
 KERNELS: dict[str, Kernel] = {
     "reshape": Kernel(_reshape, static=(1,)),
     "reshapeas": Kernel(lambda x, other: x.reshape(other.shape), Counts(2)),
-    "transpose": Kernel(_transpose, static=(1,)),
-    "permute": Kernel(_transpose, static=(1,)),
+    "transpose": Kernel(Row("transpose", _transpose)),
+    "permute": Kernel(Row("transpose", _transpose)),
     "expand_dims": Kernel(
         lambda x, axis=None, *, i=(): shapes.expand_dims(x, i[:1] or axis), static=(1,)
     ),
@@ -217,7 +222,7 @@ KERNELS: dict[str, Kernel] = {
     "split": Kernel(_split, Counts(1, -1, i=1), lambda types, op: _several(op.i[0], common(types))),
     "split_v": Kernel(_split_sizes, Counts(2, -1), _counted, static=(1, 2)),
     "tile": Kernel(_tile, static=(1,)),
-    "broadcast_to": Kernel(shapes.broadcast_to, Counts(2), static=(1,)),
+    "broadcast_to": Kernel(Row("broadcast_to"), Counts(2)),
     "pad": Kernel(_pad, Counts(2, i=1), static=(1,)),
     "mirror_pad": Kernel(
         lambda x, amounts, *, i: _pad(x, amounts, i=(i[0] + 1,)), Counts(2, i=1), static=(1,)

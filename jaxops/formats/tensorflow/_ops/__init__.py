@@ -1,7 +1,7 @@
 """TensorFlow's ops that hold no state, one table to a family.
 
-A function takes the op's inputs in order and its attributes as keywords, with TensorFlow's names
-and defaults: files leave out an attribute that has its default value.
+A function or a translation takes the op's inputs in order and its attributes as keywords, with
+TensorFlow's names and defaults: files leave out an attribute that has its default value.
 """
 
 from jaxops.formats.tensorflow._ops import (
@@ -22,9 +22,9 @@ from jaxops.formats.tensorflow._ops import (
     segments,
     signal,
 )
-from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ops._tables import table
 
-OPS: dict[str, Op] = {
+_ENTRIES = {
     **arithmetic.OPS,
     **arrays.OPS,
     **boxes.OPS,
@@ -42,3 +42,4 @@ OPS: dict[str, Op] = {
     **segments.OPS,
     **signal.OPS,
 }
+OPS = table("tensorflow", _ENTRIES)

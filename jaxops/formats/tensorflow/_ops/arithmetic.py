@@ -3,36 +3,40 @@
 from collections.abc import Callable
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy import special
 
 from jaxops.formats.tensorflow._ops._attributes import COMPLEX64, FLOAT32, INT64
-from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, canonical, is_floating, is_static
+from jaxops.graph.ir._nodes import Op
+from jaxops.graph.ir._values import Tensor, canonical, is_floating
 from jaxops.graph.ops import _elementwise as elementwise
 from jaxops.graph.ops import _reductions as reductions
 from jaxops.graph.ops._elementwise import binary, cast, divide, select, unary
 from jaxops.graph.ops._layers import along, widen
 from jaxops.graph.ops._shapes import integer
+from jaxops.graph.ops._tables import (
+    Arguments,
+    Row,
+    arguments,
+)
 
-# The name that NumPy and JAX both have for an op.
-_UNARY = {
-    "Acos": "arccos", "Acosh": "arccosh", "Asin": "arcsin", "Asinh": "arcsinh", "Atan": "arctan",
-    "Atanh": "arctanh", "Ceil": "ceil", "Conj": "conj", "Cos": "cos", "Cosh": "cosh",
-    "Exp": "exp", "Expm1": "expm1", "Floor": "floor", "Invert": "invert", "IsFinite": "isfinite",
-    "IsInf": "isinf", "IsNan": "isnan", "Log": "log", "Log1p": "log1p",
-    "LogicalNot": "logical_not", "Neg": "negative", "Rint": "rint", "Sign": "sign", "Sin": "sin",
-    "Sinh": "sinh", "Sqrt": "sqrt", "Square": "square", "Tan": "tan", "Tanh": "tanh",
-}  # fmt: skip
-_BINARY = {
-    "Add": "add", "AddV2": "add", "Atan2": "arctan2", "BitwiseAnd": "bitwise_and",
-    "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor", "FloorMod": "mod",
-    "Greater": "greater", "GreaterEqual": "greater_equal", "Less": "less",
-    "LessEqual": "less_equal", "LogicalOr": "logical_or", "Mod": "fmod", "Mul": "multiply",
-    "Sub": "subtract", "TruncateMod": "fmod",
+_RENAMED = {
+    "Abs": "absolute", "Acos": "arccos", "Acosh": "arccosh", "Add": "add", "AddN": "add_n",
+    "AddV2": "add", "Asin": "arcsin", "Asinh": "arcsinh", "Atan": "arctan", "Atan2": "arctan2",
+    "Atanh": "arctanh", "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor", "Ceil": "ceil", "Conj": "conj", "Cos": "cos", "Cosh": "cosh",
+    "Div": "divide", "DivNoNan": "divide_no_nan", "Erf": "erf", "Exp": "exp", "Expm1": "expm1",
+    "Floor": "floor", "FloorMod": "mod", "Greater": "greater", "GreaterEqual": "greater_equal",
+    "Invert": "invert", "IsFinite": "isfinite", "IsInf": "isinf", "IsNan": "isnan", "Less": "less",
+    "LessEqual": "less_equal", "Log": "log", "Log1p": "log1p", "LogicalAnd": "logical_and",
+    "LogicalNot": "logical_not", "LogicalOr": "logical_or", "Maximum": "maximum",
+    "Minimum": "minimum", "Mod": "fmod", "Mul": "multiply", "Neg": "negative", "Pow": "power",
+    "RealDiv": "divide", "Rint": "rint", "Rsqrt": "rsqrt", "SelectV2": "select",
+    "Sigmoid": "sigmoid", "Sign": "sign", "Sin": "sin", "Sinh": "sinh", "Sqrt": "sqrt",
+    "Square": "square", "Sub": "subtract", "Tan": "tan", "Tanh": "tanh",
+    "TruncateDiv": "truncate_divide", "TruncateMod": "fmod",
 }  # fmt: skip
 
 
@@ -63,12 +67,6 @@ def _bitcast(x: Tensor, *, T: np.dtype, type: np.dtype) -> Tensor:
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     # For floats NumPy floors the exact quotient, and TensorFlow the rounded one.
     return unary("floor")(divide(x, y)) if is_floating(x) else binary("floor_divide")(x, y)
-
-
-def _power(x: Tensor, y: Tensor) -> Tensor:
-    if is_floating(y) and not is_static(y):  # the exponent's gradient is zero, not NaN, for x <= 0
-        y = jnp.where(x > 0, y, lax.stop_gradient(y))
-    return elementwise.power(x, y)
 
 
 def _reciprocal(x: Tensor) -> Tensor:
@@ -103,14 +101,11 @@ def _complex_part(function: Callable[..., Tensor]) -> Op:
     return Op(lambda x, *, Tout=FLOAT32: cast(function(x), Tout))
 
 
-def _reduction(kind: str) -> Op:
-    return Op(
-        lambda x, axes, *, keep_dims=False: reductions.reduce(kind, x, axes, keep_dims), static=(1,)
-    )
+def _reduction(kind: str) -> Row:
+    def translate(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Arguments:
+        return arguments(x, axes, kind=kind, keepdims=keep_dims)
 
-
-def _euclidean_norm(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
-    return cast(jnp.sqrt(reductions.reduce("sum", x * x.conj(), axes, keep_dims)), x.dtype)
+    return Row("reduce", translate)
 
 
 def _arg_reduce(kind: str, x: Tensor, axis: Tensor, *, output_type: np.dtype = INT64) -> Tensor:
@@ -124,38 +119,24 @@ def _cumulative(
 
 
 OPS = {
-    **{op: Op(unary(name)) for op, name in _UNARY.items()},
-    **{op: Op(binary(name)) for op, name in _BINARY.items()},
-    "Abs": Op(elementwise.absolute),
-    "AccumulateNV2": Op(lambda *terms, shape: elementwise.add_n(*terms)),
-    "AddN": Op(elementwise.add_n),
+    **{op_type: Row(name) for op_type, name in _RENAMED.items()},
+    "AccumulateNV2": Row("add_n", lambda *terms, shape: arguments(*terms)),
     "ApproximateEqual": Op(lambda x, y, *, tolerance=1e-5: abs(x - y) < tolerance),
     "Bitcast": Op(_bitcast),
     "Cast": Op(_cast),
     "ClipByValue": Op(lambda x, low, high: elementwise.maximum(elementwise.minimum(x, high), low)),
-    "Div": Op(divide),
-    "DivNoNan": Op(elementwise.divide_no_nan),
     "Equal": Op(partial(_compare, "equal")),
     "FloorDiv": Op(_floor_divide),
     "Inv": Op(_reciprocal),
     "LeftShift": Op(partial(_shift, "left_shift")),
-    "LogicalAnd": Op(binary("logical_and"), role=Role.AND),
-    "Maximum": Op(elementwise.maximum),
-    "Minimum": Op(elementwise.minimum),
     "MulNoNan": Op(lambda x, y: jnp.where(jnp.isfinite(x) | (y != 0), x, 0) * y),
     "NotEqual": Op(partial(_compare, "not_equal")),
     "PopulationCount": Op(lambda x: lax.population_count(x).astype(np.uint8)),
-    "Pow": Op(_power),
-    "RealDiv": Op(divide),
     "Reciprocal": Op(_reciprocal),
     "RightShift": Op(partial(_shift, "right_shift")),
     "Round": Op(lambda x: unary("rint")(x) if is_floating(x) else x),
-    "Rsqrt": _one(lax.rsqrt),
     "Select": Op(_select_rows),
-    "SelectV2": Op(select),
-    "Sigmoid": _one(jax.nn.sigmoid),
     "SquaredDifference": Op(_squared_difference),
-    "TruncateDiv": Op(elementwise.truncate_divide),
     "Xdivy": Op(lambda x, y: jnp.where(x == 0, 0, x / jnp.where(x == 0, 1, y))),
     # Complex numbers
     "Angle": _complex_part(jnp.angle),
@@ -170,7 +151,6 @@ OPS = {
     "BesselI1e": _one(special.i1e),
     "Betainc": Op(lambda a, b, x: special.betainc(a, b, x)),
     "Digamma": _one(special.digamma),
-    "Erf": _one(special.erf),
     "Erfc": _one(special.erfc),
     "Erfinv": _one(special.erfinv),
     "Igamma": _two(special.gammainc),
@@ -188,5 +168,5 @@ OPS = {
     "Cumprod": Op(partial(_cumulative, "prod"), static=(1,)),
     "Cumsum": Op(partial(_cumulative, "sum"), static=(1,)),
     "CumulativeLogsumexp": Op(partial(_cumulative, "logsumexp"), static=(1,)),
-    "EuclideanNorm": Op(_euclidean_norm, static=(1,)),
+    "EuclideanNorm": _reduction("norm"),
 }

@@ -13,6 +13,11 @@ from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._shapes import integer, integers
+from jaxops.graph.ops._tables import (
+    Arguments,
+    Row,
+    arguments,
+)
 
 
 def _shape(x: Tensor, *, out_type: np.dtype = INT32) -> np.ndarray:
@@ -70,10 +75,8 @@ def _reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: in
     return indexing.reverse_sequence(x, lengths, seq_dim, batch_dim)
 
 
-def _depth_blocks(
-    move: Callable[..., Tensor], x: Tensor, *, block_size: int, data_format: str = "NHWC"
-) -> Tensor:
-    return move(x, block_size, channels_first=channel_axis(data_format) == 1)
+def _depth_blocks(x: Tensor, *, block_size: int, data_format: str = "NHWC") -> Arguments:
+    return arguments(x, block_size, channels_first=channel_axis(data_format) == 1)
 
 
 def _batch_blocks(
@@ -108,13 +111,13 @@ OPS = {
         lambda x, *, out_type=INT32: np.asarray(x.size, canonical(out_type)), role=Role.SHAPE
     ),
     # Making
-    "BroadcastTo": Op(shapes.broadcast_to, static=(1,)),
+    "BroadcastTo": Row("broadcast_to"),
     "Empty": Op(_empty, static=(0,)),
     "Fill": Op(lambda shape, value: shapes.broadcast_to(value.reshape(()), shape), static=(0,)),
     "LinSpace": Op(_linspace, static=(2,)),
     "OnesLike": Op(partial(_filled_like, 1), role=Role.SHAPE),
-    "Range": Op(shapes.arange, static=(0, 1, 2)),
-    "Tile": Op(shapes.tile, static=(1,)),
+    "Range": Row("range"),
+    "Tile": Row("tile"),
     "ZerosLike": Op(partial(_filled_like, 0), role=Role.SHAPE),
     # Joining and cutting
     "Concat": Op(lambda axis, *parts: shapes.concatenate(parts, axis), static=(0,)),
@@ -129,18 +132,18 @@ OPS = {
     "Unpack": Op(_unpack),
     # Rearranging
     "BatchToSpace": Op(partial(_batch_blocks, shapes.batch_to_space), static=(1,)),
-    "BatchToSpaceND": Op(shapes.batch_to_space, static=(1, 2)),
+    "BatchToSpaceND": Row("batch_to_space"),
     "ConjugateTranspose": Op(lambda x, order: shapes.transpose(x, order).conj(), static=(1,)),
-    "DepthToSpace": Op(partial(_depth_blocks, shapes.depth_to_space)),
-    "ExpandDims": Op(shapes.expand_dims, static=(1,)),
+    "DepthToSpace": Row("depth_to_space", _depth_blocks),
+    "ExpandDims": Row("expand_dims"),
     "Reshape": Op(shapes.reshape, static=(1,)),
     "Reverse": Op(lambda x, flags: shapes.flip(x, np.flatnonzero(flags)), static=(1,)),
     "ReverseSequence": Op(_reverse_sequence),
     "ReverseV2": Op(shapes.flip, static=(1,)),
     "Roll": Op(_roll, static=(2,)),
     "SpaceToBatch": Op(partial(_batch_blocks, shapes.space_to_batch), static=(1,)),
-    "SpaceToBatchND": Op(shapes.space_to_batch, static=(1, 2)),
-    "SpaceToDepth": Op(partial(_depth_blocks, shapes.space_to_depth)),
+    "SpaceToBatchND": Row("space_to_batch"),
+    "SpaceToDepth": Row("space_to_depth", _depth_blocks),
     "Squeeze": Op(lambda x, *, squeeze_dims=(): shapes.squeeze(x, squeeze_dims or None)),
-    "Transpose": Op(shapes.transpose, static=(1,)),
+    "Transpose": Row("transpose"),
 }

@@ -8,6 +8,9 @@ from jax import lax
 from jaxops.formats.tensorflow._ops._attributes import INT32, PartialShape
 from jaxops.graph.ir._nodes import IDENTITY, Op, Role
 from jaxops.graph.ir._values import Tensor, is_static, known
+from jaxops.graph.ops._tables import (
+    Row,
+)
 
 
 def _describe(value: Tensor, count: int) -> str:
@@ -54,7 +57,7 @@ def _device_index(*, device_names: tuple[str, ...]) -> np.ndarray:
 
 
 OPS = {
-    **dict.fromkeys(("DeepCopy", "GuaranteeConst", "Snapshot"), IDENTITY),
+    **dict.fromkeys(("DeepCopy", "GuaranteeConst", "Snapshot"), Row(IDENTITY)),
     "Assert": Op(_assert, role=Role.CHECK),
     "CheckNumerics": Op(_check_numerics, role=Role.CHECK),
     "CheckNumericsV2": Op(_check_numerics, role=Role.CHECK),

@@ -8,16 +8,21 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import conv
 from jaxops.formats.tensorflow._ops._attributes import INT64, Integers, channel_axis
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, canonical, namespace
+from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ops import _convolution as convolution
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
-from jaxops.graph.ops._elementwise import cast
 from jaxops.graph.ops._reductions import extremes
 from jaxops.graph.ops._shapes import integers
+from jaxops.graph.ops._tables import (
+    Arguments,
+    Row,
+    arguments,
+)
+from jaxops.graph.ops._windows import Window
 
 
 def _spatial(values: Sequence[Any], data_format: str, name: str, neutral: Any = 1) -> tuple:
@@ -30,71 +35,63 @@ def _spatial(values: Sequence[Any], data_format: str, name: str, neutral: Any = 
     return tuple(rest)
 
 
-def _layout(
-    x: Tensor,
-    spans: Integers,
-    strides: Integers,
-    padding: str,
-    explicit: Integers,
-    data_format: str,
-) -> dict[str, Any]:
-    """The keywords that every function of `jaxops.conv` takes, for windows that cover `spans`."""
-    namespace(x, shape=spans)
-    pairs = list(zip(explicit[::2], explicit[1::2]))
-    if choose("padding", padding, {"SAME": False, "VALID": False, "EXPLICIT": True}):
-        namespace(x, shape=[size + sum(pair) for size, pair in zip(x.shape, pairs)])
-    return {
-        "strides": _spatial(strides, data_format, "strides"),
-        "padding": _spatial(pairs, data_format, "explicit_paddings", (0, 0))
-        if padding == "EXPLICIT"
-        else padding,
-        "data_format": data_format,
-    }
+def read_window(
+    strides: Integers = (),
+    padding: str = "VALID",
+    explicit_paddings: Integers = (),
+    data_format: str = "NHWC",
+    dilations: Integers = (),
+    ksize: Integers = (),
+) -> Window:
+    """From the attributes of these names."""
+    rule = choose("padding", padding, {"SAME": "SAME", "VALID": None, "EXPLICIT": None})
+    size, steps, rates = (
+        _spatial(values, data_format, name) if values else ()
+        for name, values in {"ksize": ksize, "strides": strides, "dilations": dilations}.items()
+    )
+    pairs = list(zip(explicit_paddings[::2], explicit_paddings[1::2]))
+    explicit = padding == "EXPLICIT"
+    pads = _spatial(pairs, data_format, "explicit_paddings", (0, 0)) if explicit else ()
+    return Window(size, steps, rates, pads, rule and "SAME", channel_axis(data_format) == 1)
 
 
-def _convolve(
-    x: Tensor,
-    kernel: Tensor,
-    sizes: Tensor | None,
-    strides: Integers,
-    padding: str,
-    explicit: Integers,
-    data_format: str,
-    dilations: Integers,
-) -> Tensor:
-    """A convolution, or given its input's `sizes` its transpose. The shapes imply the groups."""
-    dilation = _spatial(dilations, data_format, "dilations")
-    spans = tuple((taps - 1) * rate + 1 for taps, rate in zip(kernel.shape, dilation))
-    options = _layout(x, spans, strides, padding, explicit, data_format)
-    options["dilation"] = dilation
-    channels = channel_axis(data_format)
-    if sizes is None:
-        return conv.conv(x, kernel, groups=max(x.shape[channels] // kernel.shape[-2], 1), **options)
-    shape = shapes.sizes(sizes)
-    namespace(x, shape=shape)
-    if len(shape) == x.ndim - 2:
-        return conv.conv_transpose(x, kernel, output_size=shape, **options)
-    size, groups = shape[2:] if channels == 1 else shape[1:-1], shape[channels] // kernel.shape[-2]
-    return conv.conv_transpose(x, kernel, output_size=size, groups=groups, **options)
+def _convolution(rank: int, groups: str = "implied") -> Row:
+    def translate(
+        x: Tensor,
+        kernel: Tensor,
+        *,
+        strides: Integers,
+        padding: str,
+        explicit_paddings: Integers = (),
+        data_format: str = "NHWC" if rank == 2 else "NDHWC",
+        dilations: Integers = (1,) * (rank + 2),
+    ) -> Arguments:
+        window = read_window(strides, padding, explicit_paddings, data_format, dilations)
+        return arguments(x, kernel, window=window, groups=groups)
+
+    return Row("conv", translate)
 
 
-def _convolution(rank: int, *, depthwise: bool = False, transposed: bool = False) -> Op:
+def _transposed(rank: int, *, depthwise: bool = False) -> Op:
     def function(
-        *inputs: Tensor,
+        sizes: Tensor,
+        kernel: Tensor,
+        x: Tensor,
+        *,
         strides: Integers,
         padding: str,
         explicit_paddings: Integers = (),
         data_format: str = "NHWC" if rank == 2 else "NDHWC",
         dilations: Integers = (1,) * (rank + 2),
     ) -> Tensor:
-        sizes, kernel, x = inputs if transposed else (None, *inputs[::-1])
-        if depthwise:
-            kernel = kernel.reshape(*kernel.shape[:-2], 1, -1)
-        return _convolve(
-            x, kernel, sizes, strides, padding, explicit_paddings, data_format, dilations
-        )
+        window = read_window(strides, padding, explicit_paddings, data_format, dilations)
+        kernel = kernel.reshape(*kernel.shape[:-2], 1, -1) if depthwise else kernel
+        shape, groups = shapes.sizes(sizes), 1
+        if len(shape) != x.ndim - 2:
+            shape, groups = window.spatial(shape), shape[window.channel_axis] // kernel.shape[-2]
+        return convolution.convolve_transposed(x, kernel, window, shape, groups)
 
-    return Op(function, static=(0,) if transposed else (), role=Role.PRODUCT)
+    return Op(function, static=(0,), role=Role.PRODUCT)
 
 
 def _conv_of_any_rank(
@@ -115,35 +112,39 @@ def _conv_of_any_rank(
     flat = x.reshape(math.prod(x.shape[:batch_dims]), *x.shape[batch_dims:])
     if flat.shape[layout.index("C")] != groups * kernel.shape[-2]:
         raise ValueError(f"{groups} groups of a {kernel.shape} kernel do not fit {x.shape}")
-    dilations = dilations or (1,) * kernel.ndim
-    y = _convolve(flat, kernel, None, strides, padding, explicit_paddings, layout, dilations)
+    window = read_window(strides, padding, explicit_paddings, layout, dilations)
+    y = convolution.convolve(flat, kernel, window=window, groups=groups)
     return y.reshape(*x.shape[:batch_dims], *y.shape[1:])
 
 
 def _max_pool(
     x: Tensor,
-    ksize: Tensor,
-    strides: Tensor,
     *,
+    ksize: Integers,
+    strides: Integers,
     padding: str,
     explicit_paddings: Integers = (),
     data_format: str = "NHWC",
+) -> Arguments:
+    if data_format == "NHWC" and ksize[-1] != 1:
+        window = read_window((*strides, 1), padding, (), "NDHWC", ksize=(*ksize, 1))
+        return arguments(x, window=window, across_channels=True)
+    return arguments(
+        x, window=read_window(strides, padding, explicit_paddings, data_format, (), ksize)
+    )
+
+
+def _max_pool_by_inputs(
+    x: Tensor, ksize: Tensor, strides: Tensor, *, padding: str, data_format: str = "NHWC"
 ) -> Tensor:
-    ksize, strides = integers(ksize), integers(strides)
-    if data_format == "NHWC" and ksize[-1] != 1:  # across channels, as if they were a third axis
-        pooled = _max_pool(
-            x[..., None], (*ksize, 1), (*strides, 1), padding=padding, data_format="NDHWC"
-        )
-        return pooled[..., 0]
-    options = _layout(x, ksize, strides, padding, explicit_paddings, data_format)
-    return conv.max_pool(x, _spatial(ksize, data_format, "ksize"), **options)
+    steps = {"ksize": integers(ksize), "strides": integers(strides)}
+    return OPS["MaxPool"].function(x, **steps, padding=padding, data_format=data_format)
 
 
 def _avg_pool(
     x: Tensor, *, ksize: Integers, strides: Integers, padding: str, data_format: str = "NHWC"
-) -> Tensor:
-    options = _layout(x, ksize, strides, padding, (), data_format)
-    return conv.avg_pool(x, _spatial(ksize, data_format, "ksize"), **options)
+) -> Arguments:
+    return arguments(x, window=read_window(strides, padding, (), data_format, ksize=ksize))
 
 
 def _patches(
@@ -190,32 +191,28 @@ def _max_pool_with_argmax(
     padding: str,
     Targmax: np.dtype = INT64,
     include_batch_in_index: bool = False,
-) -> tuple[Tensor, Tensor]:
-    shape = x.shape if include_batch_in_index else (1, *x.shape[1:])
-    flat = jnp.arange(math.prod(shape), dtype=canonical(Targmax)).reshape(shape)
-    values = _patches(x, ksize, strides, (1,) * 4, padding, extremes(x.dtype)[0])
-    places = _patches(flat, ksize, strides, (1,) * 4, padding, -1)
-    first = jnp.argmax((values == values.max(axis=3, keepdims=True)) & (places >= 0), 3, None, True)
-    values, places = (jnp.take_along_axis(v, first, axis=3)[:, :, :, 0] for v in (values, places))
-    return values, cast(places, Targmax)
+) -> Arguments:
+    window = read_window(strides, padding, ksize=ksize)
+    indices = "whole" if include_batch_in_index else "by_example"
+    return arguments(x, window=window, indices=indices, index_dtype=Targmax)
 
 
-OPS = {
+OPS: dict[str, Op | Row] = {
     "Conv": Op(_conv_of_any_rank, role=Role.PRODUCT),
     "Conv2D": _convolution(2),
-    "Conv2DBackpropInput": _convolution(2, transposed=True),
+    "Conv2DBackpropInput": _transposed(2),
     "Conv3D": _convolution(3),
-    "Conv3DBackpropInputV2": _convolution(3, transposed=True),
-    "DepthwiseConv2dNative": _convolution(2, depthwise=True),
-    "DepthwiseConv2dNativeBackpropInput": _convolution(2, depthwise=True, transposed=True),
+    "Conv3DBackpropInputV2": _transposed(3),
+    "DepthwiseConv2dNative": _convolution(2, "depthwise"),
+    "DepthwiseConv2dNativeBackpropInput": _transposed(2, depthwise=True),
     # Windows without weights, or without products
-    "AvgPool": Op(_avg_pool),
-    "AvgPool3D": Op(partial(_avg_pool, data_format="NDHWC")),
+    "AvgPool": Row("avg_pool", _avg_pool),
+    "AvgPool3D": Row("avg_pool", partial(_avg_pool, data_format="NDHWC")),
     "Dilation2D": Op(_dilate),
     "ExtractImagePatches": Op(_extract_patches),
     "ExtractVolumePatches": Op(_extract_patches),
-    "MaxPool": Op(_max_pool),
-    "MaxPool3D": Op(partial(_max_pool, data_format="NDHWC")),
-    "MaxPoolV2": Op(_max_pool, static=(1, 2)),
-    "MaxPoolWithArgmax": Op(_max_pool_with_argmax),
+    "MaxPool": Row("max_pool", _max_pool),
+    "MaxPool3D": Row("max_pool", partial(_max_pool, data_format="NDHWC")),
+    "MaxPoolV2": Op(_max_pool_by_inputs, static=(1, 2)),
+    "MaxPoolWithArgmax": Row("max_pool", _max_pool_with_argmax),
 }

@@ -5,7 +5,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxops.formats.tensorflow._ops import convolution
 from jaxops.formats.tensorflow._ops._attributes import Integers, channel_axis
@@ -13,10 +12,16 @@ from jaxops.formats.tensorflow._ops.arrays import mirror_pad
 from jaxops.formats.tensorflow._ops.resampling import resize_bilinear
 from jaxops.graph.ir._nodes import Op
 from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ops import _activations as activations
 from jaxops.graph.ops import _elementwise as elementwise
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _layers as layers
 from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._tables import (
+    Arguments,
+    Row,
+    arguments,
+)
 
 
 def _selu(x: Tensor) -> Tensor:
@@ -24,18 +29,18 @@ def _selu(x: Tensor) -> Tensor:
     return jnp.where(x < 0, jax.nn.selu(x), 1.0507009873554805 * x)
 
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "Elu": lambda x: jax.nn.elu(x),
-    "LogSoftmax": lambda x: jax.nn.log_softmax(x),
-    "Relu": lambda x: jax.nn.relu(x),
-    "Relu6": elementwise.relu6,
-    "Selu": _selu,
-    "Softmax": lambda x: jax.nn.softmax(x),
-    "Softplus": lambda x: jax.nn.softplus(x),
-    "Softsign": lambda x: jax.nn.soft_sign(x),
+_ACTIVATIONS: dict[str, Op | Row] = {
+    "Elu": Row("elu", lambda x: arguments(x)),
+    "LogSoftmax": Op(lambda x: jax.nn.log_softmax(x)),
+    "Relu": Row("relu", lambda x: arguments(x)),
+    "Relu6": Row("relu6", lambda x: arguments(x)),
+    "Selu": Op(_selu),
+    "Softmax": Op(lambda x: jax.nn.softmax(x)),
+    "Softplus": Row("softplus"),
+    "Softsign": Row("softsign"),
 }
-_FUSED_ACTIVATIONS = {
-    **_ACTIVATIONS,
+_FUSED_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **{name: entry.function for name, entry in _ACTIVATIONS.items()},
     "GeluApproximate": partial(jax.nn.gelu, approximate=True),
     "GeluExact": partial(jax.nn.gelu, approximate=False),
     "Identity": lambda x: x,
@@ -45,11 +50,8 @@ _FUSED_ACTIVATIONS = {
 }
 
 
-def _bias_add(x: Tensor, bias: Tensor, *, data_format: str = "NHWC") -> Tensor:
-    axis = channel_axis(data_format)
-    if bias.shape != (x.shape[axis],):
-        raise ValueError(f"a bias of shape {bias.shape} does not fit {data_format} {x.shape}")
-    return elementwise.binary("add")(x, layers.along(bias, axis, x.ndim))
+def _bias_add(x: Tensor, bias: Tensor, *, data_format: str = "NHWC") -> Arguments:
+    return arguments(x, bias, axis=channel_axis(data_format))
 
 
 def _batch_norm(
@@ -63,21 +65,13 @@ def _batch_norm(
     exponential_avg_factor: float = 1.0,
     data_format: str = "NHWC",
     is_training: bool = True,
-) -> tuple[Tensor, ...]:
-    """The result, the new running mean and variance, and what TensorFlow keeps for its gradient."""
-    axis = channel_axis(data_format)
-    used = running = mean, variance
-    if is_training:
-        used = layers.channel_moments(x, axis)
-        count = x.size // max(x.shape[axis], 1)
-        batch = used[0], used[1] * (count / max(count - 1, 1))
-        rate = exponential_avg_factor
-        # At a rate of one the old statistics may be empty.
-        running = (
-            batch if rate == 1 else [(1 - rate) * a + rate * b for a, b in zip(running, batch)]
-        )
-    y = layers.batch_norm(x, *used, scale, offset, epsilon=epsilon, axis=axis)
-    return y, *running, *used, np.zeros((), scale.dtype)
+) -> Arguments:
+    momentum = 1 - exponential_avg_factor if is_training else None
+    options = {"epsilon": epsilon, "axes": (channel_axis(data_format),), "momentum": momentum}
+    return arguments(x, mean, variance, scale, offset, **options, unbiased=True)
+
+
+_BATCH_NORM = Row("batch_norm", _batch_norm)
 
 
 def _global_batch_norm(
@@ -90,8 +84,8 @@ def _global_batch_norm(
     variance_epsilon: float,
     scale_after_normalization: bool,
 ) -> Tensor:
-    scale = scale if scale_after_normalization else None
-    return layers.batch_norm(x, mean, variance, scale, offset, epsilon=variance_epsilon, axis=-1)
+    gain = scale if scale_after_normalization else None
+    return layers.normalize(x, mean, variance, gain, offset, epsilon=variance_epsilon, axis=-1)
 
 
 def _lrn(
@@ -124,9 +118,9 @@ def _finish(
             y = y + rest.pop(0)
         elif step == "FusedBatchNorm":
             scale, offset, mean, variance, *rest = rest
-            y = layers.batch_norm(y, mean, variance, scale, offset, epsilon=epsilon, axis=axis)
+            y = layers.normalize(y, mean, variance, scale, offset, epsilon=epsilon, axis=axis)
         elif step == "LeakyRelu":
-            y = elementwise.leaky_relu(y, alpha)
+            y = activations.leaky_relu(y, alpha)
         else:
             y = choose("fused_ops", step, _FUSED_ACTIVATIONS)(y)
     if rest:
@@ -184,7 +178,7 @@ def _fused_batch_norm(
     data_format: str = "NHWC",
     is_training: bool = True,
 ) -> tuple[Tensor, ...]:
-    y, *statistics = _batch_norm(
+    y, *statistics = _BATCH_NORM.function(
         *inputs[:5],
         epsilon=epsilon,
         exponential_avg_factor=exponential_avg_factor,
@@ -218,16 +212,16 @@ def _resize_pad_and_conv(
 
 
 OPS = {
-    **{name: Op(function) for name, function in _ACTIVATIONS.items()},
+    **_ACTIVATIONS,
     "BatchNormWithGlobalNormalization": Op(_global_batch_norm),
-    "BiasAdd": Op(_bias_add),
-    "BiasAddV1": Op(_bias_add),
-    "FusedBatchNorm": Op(_batch_norm),
-    "FusedBatchNormV2": Op(_batch_norm),
-    "FusedBatchNormV3": Op(_batch_norm),
+    "BiasAdd": Row("bias_add", _bias_add),
+    "BiasAddV1": Row("bias_add", _bias_add),
+    "FusedBatchNorm": _BATCH_NORM,
+    "FusedBatchNormV2": _BATCH_NORM,
+    "FusedBatchNormV3": _BATCH_NORM,
     "L2Loss": Op(lambda x: jnp.sum(x * x) / 2),
     "LRN": Op(_lrn),
-    "LeakyRelu": Op(lambda x, *, alpha=0.2: elementwise.leaky_relu(x, alpha)),
+    "LeakyRelu": Row("leaky_relu", lambda x, *, alpha=0.2: arguments(x, alpha)),
     "SoftmaxCrossEntropyWithLogits": Op(_cross_entropy),
     "SparseSoftmaxCrossEntropyWithLogits": Op(_sparse_cross_entropy),
     # Written by TensorFlow's graph optimisers

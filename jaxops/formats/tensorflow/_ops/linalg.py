@@ -16,6 +16,9 @@ from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._elementwise import cast
 from jaxops.graph.ops._layers import matmul, widen
 from jaxops.graph.ops._shapes import integer, integers
+from jaxops.graph.ops._tables import (
+    Row,
+)
 
 # Whether short diagonals above, and below, the main one are packed to the left.
 _ALIGNMENTS = {
@@ -144,8 +147,8 @@ OPS = {
     "BatchMatMulV2": Op(_batch_matmul, role=Role.PRODUCT),
     "BatchMatMulV3": Op(_batch_matmul, role=Role.PRODUCT),
     "Cross": Op(lambda a, b: jnp.cross(a, b)),
-    "Einsum": Op(lambda *operands, equation: jnp.einsum(equation, *operands), role=Role.PRODUCT),
-    "MatMul": Op(matmul, role=Role.PRODUCT),
+    "Einsum": Row("einsum"),
+    "MatMul": Row("matmul"),
     "SparseMatMul": Op(_widening_matmul, role=Role.PRODUCT),
     # Diagonals
     "Diag": Op(_tensor_diag),

@@ -14,6 +14,9 @@ from jaxops.graph.ir._nodes import Op, Role
 from jaxops.graph.ir._values import Tensor, is_static
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
+from jaxops.graph.ops._tables import (
+    Row,
+)
 
 
 def _block_arguments(weights: tuple[Tensor, ...], use_peephole: bool) -> tuple[Tensor, ...]:
@@ -147,6 +150,6 @@ OPS = {
     "BlockLSTM": Op(_block_lstm),
     "BlockLSTMV2": Op(_block_lstm_v2),
     **dict.fromkeys(("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"), Op(_cudnn_rnn, role=Role.RANDOM)),
-    "GRUBlockCell": Op(lambda x, hidden, *weights: tuple(rnn.gru_block_cell(x, hidden, *weights))),
+    "GRUBlockCell": Row("gru_block_cell"),
     "LSTMBlockCell": Op(_lstm_block_cell),
 }

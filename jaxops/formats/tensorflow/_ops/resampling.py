@@ -16,6 +16,7 @@ from jaxops.graph.ops import _resize as resize
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._elementwise import cast
 from jaxops.graph.ops._layers import widen
+from jaxops.graph.ops._sampling import interpolate, linear_taps
 from jaxops.graph.ops._shapes import integers
 
 
@@ -123,12 +124,8 @@ def _sample(read: Callable[[Tensor, Tensor], Tensor], y: Tensor, x: Tensor, line
     """The pixels at real coordinates, from a function that reads those at whole ones."""
     if not linear:
         return read(lax.round(y).astype(INT32), lax.round(x).astype(INT32))
-    top, left = jnp.floor(y).astype(INT32), jnp.floor(x).astype(INT32)
-    down, across = (y - jnp.floor(y))[..., None], (x - jnp.floor(x))[..., None]
-    upper, lower = (
-        read(row, left) * (1 - across) + read(row, left + 1) * across for row in (top, top + 1)
-    )
-    return upper * (1 - down) + lower * down
+    taps = [[(whole, w[..., None]) for whole, w in linear_taps(at)] for at in (y, x)]
+    return interpolate(read, taps)
 
 
 def _crop_and_resize(
