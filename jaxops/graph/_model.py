@@ -2,13 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, overload
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,17 +18,15 @@ from jaxops.graph.ir._lists import TensorList
 from jaxops.graph.ir._names import Tensors
 from jaxops.graph.ir._nodes import Ref, TensorSpec
 from jaxops.graph.ir._source import Source
-from jaxops.graph.ir._values import STATIC_LIMIT, canonical, is_numeric
+from jaxops.graph.ir._values import STATIC_LIMIT, canonical, is_numeric, is_traced
 from jaxops.graph.passes._channels_last import keep_channels_last
 from jaxops.graph.passes._compile import Program, check_ops, compile_program
 from jaxops.graph.passes._weights import Trainable, Weights, changed_tensors, read_weights
+from jaxops.graph.run._compiled import SETTING_SIZE, Compiled
 from jaxops.graph.run._feeds import Feeds, match_stored
 from jaxops.graph.run._structured import StructuredEvaluator
 
 Arrays = dict[str, jax.Array]
-
-_SETTING_SIZE = 16  # an input no larger than this may be a flag, a shape or a list of scales
-_TRACE_ALL, _FIX_SETTINGS, _NO_JIT = range(3)  # what `__call__` tries, in turn
 
 
 class Model:
@@ -62,7 +59,6 @@ class Model:
         self._source, self._program, self._weights = source, program, weights
         self._max_steps, self._limits = max_steps, limits
         self._feeds = Feeds(source, program.inputs)
-        self._strategies: dict[tuple[Any, ...], int] = {}
 
     def __repr__(self) -> str:
         return (
@@ -74,8 +70,8 @@ class Model:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
     @cached_property
-    def _compiled(self) -> Callable[..., Arrays]:
-        return jax.jit(self._run_with_settings, static_argnums=0)
+    def _compiled(self) -> Compiled:
+        return Compiled(lambda *arguments: self._run(*arguments)[0])
 
     @cached_property
     def outputs(self) -> dict[str, TensorSpec]:
@@ -162,7 +158,7 @@ class Model:
         params = match_stored(params, self._weights.params, "params", complete=True)
         state = match_stored(state or {}, self._weights.state, "state", complete=False)
         outputs, state = self._run(
-            params, self._weights.state | state, self._feeds.match(inputs), key
+            self._feeds.match(inputs), params, self._weights.state | state, key
         )
         return (outputs, state) if return_state else outputs
 
@@ -175,39 +171,12 @@ class Model:
         return self._call(self._weights.params, self._weights.state, inputs, key)
 
     def _call(self, params: Arrays, state: Arrays, inputs: Any, key: jax.Array | None) -> Arrays:
-        feeds = self._feeds.match(inputs)
-        shapes = tuple((ref, getattr(value, "shape", None)) for ref, value in feeds.items())
-        strategy = self._strategies.get(shapes)
-        if strategy is None:
-            numeric = all(map(is_numeric, jax.tree.leaves(feeds)))
-            strategy = self._strategies[shapes] = _TRACE_ALL if numeric else _NO_JIT
-        while strategy != _NO_JIT:
-            settings = _settings(feeds) if strategy == _FIX_SETTINGS else ()
-            try:
-                if settings or strategy == _TRACE_ALL:
-                    outputs = self._compiled(settings, params, state, feeds, key)
-                    return {name: outputs[name] for name in self._program.outputs}  # jit sorts
-            except DynamicShapeError:
-                pass
-            strategy = self._strategies[shapes] = strategy + 1
-        return self._run(params, state, feeds, key)[0]
-
-    def _run_with_settings(
-        self,
-        settings: tuple[Any, ...],
-        params: Arrays,
-        state: Arrays,
-        feeds: dict[Ref, Any],
-        key: Any,
-    ) -> Arrays:
-        fixed = {
-            ref: np.reshape(np.array(v, feeds[ref].dtype), feeds[ref].shape) for ref, v in settings
-        }
-        return self._run(params, state, feeds | fixed, key)[0]
+        outputs = self._compiled(self._feeds.match(inputs), params, state, key)
+        return {name: outputs[name] for name in self._program.outputs}  # `jit` sorts the keys
 
     @on_any_mesh
     def _run(
-        self, params: Arrays, state: Arrays, feeds: dict[Ref, Any], key: jax.Array | None
+        self, feeds: dict[Ref, Any], params: Arrays, state: Arrays, key: jax.Array | None
     ) -> tuple[Arrays, Arrays]:
         weights, program = self._weights, self._program
         scope: dict[Ref, Any] = {weights.refs[n]: value for n, value in weights.constants.items()}
@@ -247,22 +216,10 @@ class Model:
 
 def _static_if_small(value: Any) -> Any:
     """An untraced value that could be a size or a flag as NumPy, and any other as JAX."""
-    if isinstance(value, jax.core.Tracer) or not is_numeric(value):
+    if is_traced(value) or not is_numeric(value):
         return value
-    small = value.size <= (STATIC_LIMIT if value.dtype.kind in "biu" else _SETTING_SIZE)
+    small = value.size <= (STATIC_LIMIT if value.dtype.kind in "biu" else SETTING_SIZE)
     return np.asarray(value) if small else jnp.asarray(value)
-
-
-def _settings(feeds: Mapping[Ref, Any]) -> tuple[tuple[Ref, tuple[int, ...]], ...]:
-    """The values of the small integer inputs, in a form that `jit` can cache by."""
-    return tuple(
-        (ref, tuple(np.ravel(value).tolist()))
-        for ref, value in feeds.items()
-        if isinstance(value, (np.ndarray, jax.Array))
-        and not isinstance(value, jax.core.Tracer)
-        and value.dtype.kind in "biu"
-        and value.size <= _SETTING_SIZE
-    )
 
 
 def _result(scope: Mapping[Ref, Any], ref: Ref) -> Any:

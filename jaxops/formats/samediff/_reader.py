@@ -47,19 +47,20 @@ def to_source(graph: SameDiffGraph, overrides: Overrides | None = None) -> Sourc
     nodes = [_leaf(variable, weights, wiring) for variable in leaves]
     nodes += [_node(operation, graph, wiring, overrides or {}) for operation in graph.operations]
 
-    def save(path: PathName, changed: Mapping[str, np.ndarray]) -> None:
-        updated = {name: replace(graph.variables[name], value=v) for name, v in changed.items()}
-        write(replace(graph, variables={**graph.variables, **updated}), path)
-
     return Source(
         format="SameDiff",
         nodes=nodes,
         names=wiring.refs,
         inputs={Ref(v.name): v.name for v in leaves if v.kind == _graph.PLACEHOLDER},
         outputs=_results(graph, nodes, wiring),
-        write=save,
+        write=partial(_save, graph),
         specs={wiring.refs[name]: _spec(variable) for name, variable in graph.variables.items()},
     )
+
+
+def _save(graph: SameDiffGraph, path: PathName, changed: Mapping[str, np.ndarray]) -> None:
+    updated = {name: replace(graph.variables[name], value=v) for name, v in changed.items()}
+    write(replace(graph, variables={**graph.variables, **updated}), path)
 
 
 class _Wiring:

@@ -33,6 +33,10 @@ def is_static(value: Any) -> bool:
     return isinstance(value, (np.ndarray, np.generic))
 
 
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
 def is_floating(value: Tensor) -> bool:
     return jnp.issubdtype(value.dtype, jnp.floating)
 

@@ -4,11 +4,15 @@ Each is built from `([sameDiff,] inputs..., config)`, where an input that is `No
 `(sameDiff, [inputs], config)`; or from `([inputs], [outputs], config)`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from jaxops.formats.samediff._graph import Operation
+from jaxops.graph.ops._tables import parameters
+from jaxops.graph.ops._windows import Window
 from jaxops.nd4j._errors import (
     IllegalArgumentException,
     IllegalStateException,
@@ -113,17 +117,10 @@ class _Windowed(NamedOp):
         """A kernel size that is not in the node comes from the weights, now or when the op runs."""
         if not self._tensorflow_names:
             raise NoOpNameFoundException(f"Op {str(self)!r} has no TensorFlow name.")
-        given, name = tensorflow_attributes(node, attributes), self._tensorflow_names[0]
-        self.config = self._config_class()
-        self.config._set_layout(not given.get("data_format", "NHWC").startswith("NC"))
-        mappings = self.mappingsForFunction()[name]
-        for field, adapter in self.attributeAdaptersForFunction()[name].items():
-            if mappings[field].tfAttrName in given:
-                adapter.mapAttributeFor(given[mappings[field].tfAttrName], field, self)
-        if given.get("padding") == "EXPLICIT":
-            pads = given["explicit_paddings"]
-            pads = pads[2:-2] if self.config._channels_last() else pads[4:]
-            self._set_padding(pads[::2], pads[1::2])
+        from jaxops.formats.tensorflow._ops.convolution import read_window  # slow to import
+
+        layout = {"data_format": self._config_class._layouts[1]}
+        self._import_window(read_window, layout | tensorflow_attributes(node, attributes))
         self._finish_import(stored_input(node, 1, sameDiff, graph), first_axis=0)
 
     def initFromOnnx(
@@ -132,46 +129,35 @@ class _Windowed(NamedOp):
         """The op then takes its input and its weights in ONNX's layouts."""
         if not self._imports_onnx:
             super().initFromOnnx(node)
+        from jaxops.formats.onnx._ops.convolution import read_window  # needs an extra
+
         given = onnx_attributes(node, attributes)
-        self.config = config = self._config_class()
-        config._set_layout(False)
-        rank = len(config._axes)
-        for name, plain in (
-            ("ceil_mode", 0),
-            ("output_shape", None),
-            ("output_padding", [0] * rank),
-        ):
-            if given.get(name, plain) != plain:
+        for name in ("ceil_mode", "output_shape", "output_padding"):
+            if np.any(given.get(name, 0)):
                 raise self._cannot_import(f"`{name}` is {given[name]}")
-        if given.get("auto_pad") == "SAME_LOWER" and any(
-            k % 2 == 0 for k in given.get("kernel_shape", [0])
-        ):
-            raise self._cannot_import("`auto_pad` is SAME_LOWER")
-        for part in "ksd":
-            self._set_window(part, given.get(_ONNX_ATTRIBUTES[part]))
-        pads = given.get("pads", [0] * 2 * rank)
-        self._set_padding(pads[: len(pads) // 2], pads[len(pads) // 2 :])
-        config.isSameMode = given.get("auto_pad", "").startswith("SAME")
-        for field, value in (
-            ("weightsFormat", WeightsFormat.OIYX),
-            ("extra", given.get("count_include_pad", 0)),
-        ):
-            if field in vars(config):
-                setattr(config, field, value)
+        self._import_window(read_window, given)
+        options = {"weightsFormat": WeightsFormat.OIYX, "extra": given.get("count_include_pad", 0)}
+        vars(self.config).update({k: v for k, v in options.items() if k in vars(self.config)})
         self._set_groups(given.get("group", 1))
         self._finish_import(stored_input(node, 1, sameDiff, graph), first_axis=2)
 
-    def _set_window(self, part: str, values: Sequence[int] | None) -> None:
-        if values is not None and len(values) != len(self.config._axes):
-            raise self._cannot_import(f"`{_ONNX_ATTRIBUTES[part]}` has {len(values)} axes")
-        vars(self.config).update(
-            {part + axis: v for axis, v in zip(self.config._axes, values or ())}
-        )
-
-    def _set_padding(self, before: Sequence[int], after: Sequence[int]) -> None:
-        if list(before) != list(after):
-            raise self._cannot_import(f"it pads {list(before)} before and {list(after)} after")
-        self._set_window("p", before)
+    def _import_window(self, read: Callable[..., Window], given: Mapping[str, Any]) -> None:
+        """Takes on the window that a format's own reader finds in a node's attributes."""
+        try:
+            window = read(**{name: given[name] for name in parameters(read) if name in given})
+        except ValueError as error:
+            raise self._cannot_import(str(error)) from error
+        before, after = ([pair[side] for pair in window.pads] for side in (0, 1))
+        if before != after:
+            raise self._cannot_import(f"it pads {before} before and {after} after")
+        if window.rule == "SAME_LOWER" and any(k % 2 == 0 for k in window.size or [0]):
+            raise self._cannot_import("`auto_pad` is SAME_LOWER")
+        self.config = config = self._config_class(isSameMode=window.rule is not None)
+        config._set_layout(not window.channels_first)
+        for part, values in zip("kspd", (window.size, window.strides, before, window.dilations)):
+            if len(values) not in (0, len(config._axes)):
+                raise self._cannot_import(f"`{_ONNX_ATTRIBUTES[part]}` has {len(values)} axes")
+            vars(config).update({part + axis: n for axis, n in zip(config._axes, values)})
 
     def _set_groups(self, groups: int) -> None:
         if groups != 1:

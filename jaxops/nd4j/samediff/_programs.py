@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,9 +12,10 @@ import numpy as np
 from jaxops.formats.samediff._graph import ARRAY, PLACEHOLDER, Operation, SameDiffGraph, Variable
 from jaxops.formats.samediff._reader import to_source
 from jaxops.graph._model import build_model
-from jaxops.graph.ir._errors import DynamicShapeError, ModelError, UnsupportedOpError
+from jaxops.graph.ir._errors import ModelError, UnsupportedOpError
 from jaxops.graph.ir._nodes import Role
 from jaxops.graph.ir._values import canonical, narrow
+from jaxops.graph.run._compiled import Compiled
 from jaxops.nd4j._errors import GraphError, IllegalStateException
 from jaxops.nd4j._random import RANDOM
 from jaxops.nd4j._types import VariableType
@@ -155,7 +157,7 @@ class Gradients:
         self.uses, self.baked = self.program.uses, self.program.baked
         self._arguments = {name: name for v in wanted if (name := v.name()) in self.program.leaves}
         self._arguments |= {variable.name(): _nudge(variable.name()) for variable in results}
-        self._compiled = jit_if_possible(self.apply)
+        self._compiled = compiled(self.apply)
 
     @property
     def names(self) -> list[str]:
@@ -183,16 +185,6 @@ class Gradients:
         return totals, gradients
 
 
-def jit_if_possible(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` under `jit`, or op by op once a shape turns out to depend on values."""
-    versions = [jax.jit(function), function]
-
-    def call(*arguments: Any) -> Any:
-        if len(versions) > 1:
-            try:
-                return versions[0](*arguments)
-            except DynamicShapeError:
-                del versions[0]
-        return function(*arguments)
-
-    return lambda *arguments: reported(call, *arguments)
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of arrays by name. Labels are small integers too, so none is compiled in."""
+    return partial(reported, Compiled(function, fix_settings=False))

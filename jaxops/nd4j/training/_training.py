@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops.nd4j._errors import IllegalArgumentException, IllegalStateException
 from jaxops.nd4j._java import Accessors, is_array, listed
-from jaxops.nd4j.samediff._programs import Arrays, Gradients, jit_if_possible
+from jaxops.nd4j.samediff._programs import Arrays, Gradients, compiled
 from jaxops.nd4j.samediff._store import GraphStore
 from jaxops.nd4j.samediff._variable import SDVariable
 from jaxops.nd4j.training._training_config import (
@@ -133,7 +133,7 @@ class Step:
         self.uses, self.baked = self._gradients.uses, self._gradients.baked
         # Copies, since a caller may change the originals and `jit` would not notice.
         self._config = TrainingConfig.fromJson(config.toJson())
-        self._compiled = jit_if_possible(self._apply)
+        self._compiled = compiled(self._apply)
 
     def run(self, placeholders: Arrays, states: dict[str, State], iteration: int) -> Arrays:
         """Changes the variables and `states`, and returns each loss's total before the step."""
