@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import lzma
 import pickle
 import subprocess
 import sys
@@ -32,6 +33,11 @@ MISTAKES = {
     "damaged zip": archive("a")[:20],
     "Unpack": gzip.compress(b"model"),
     "pickle": pickle.dumps({}),
+    "compressed archive": lzma.compress(b"model"),
+    "GGUF": b"GGUF\3" + bytes(99),
+    "UTF-16": "node {}".encode("utf-16"),
+    "ONNX model in text": b"ir_version: 8\ngraph {}",
+    "JSON": b'{"format": "graph-model"}',
     "TensorFlow Lite": b"\x1c\0\0\0TFL3" + bytes(99),
 }
 
@@ -41,6 +47,22 @@ def test_a_file_that_is_no_model_is_named(message, tmp_path):
     (tmp_path / "model.pb").write_bytes(MISTAKES[message])
     with pytest.raises(jaxops.ModelError, match=message):
         jaxops.load(tmp_path / "model.pb")
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("00000123/saved_model.pb", "inside it.*00000123"),
+        ("model.onnx", "inside it.*model.onnx"),
+        ("saved_model.cpb", "chunked"),
+        ("model.weights.h5", "Keras.*export"),
+    ],
+)
+def test_a_folder_that_is_no_model_is_described(file, message, tmp_path):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).touch()
+    with pytest.raises(jaxops.ModelError, match=message):
+        jaxops.load(tmp_path)
 
 
 def test_a_missing_file(tmp_path):

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -134,16 +135,43 @@ def _trainable_variables(meta_graph: Message) -> set[str]:
     return {split_tensor_name(name).node for name in names}
 
 
-def _saved_variables(meta_graph: Message, bundle: Bundle | None) -> dict[bytes, Message]:
+class _Saved(NamedTuple):
+    name: str
+    trainable: bool
+
+
+def _saved_variables(meta_graph: Message, bundle: Bundle | None) -> dict[bytes, _Saved]:
     """What TensorFlow 2 records of each variable, by checkpoint key."""
     objects = meta_graph.object_graph_def.nodes
     if not objects or bundle is None or _OBJECT_GRAPH not in bundle:
         return {}
     # The graph and the checkpoint number the objects alike.
     tracked = bundle.message(_OBJECT_GRAPH, "TrackableObjectGraph").nodes
+    frozen = _left_out_of_training(objects)
     return {
-        attribute.checkpoint_key.encode(): saved.variable
-        for saved, checkpointed in zip(objects, tracked)
+        attribute.checkpoint_key.encode(): _Saved(
+            saved.variable.name, saved.variable.trainable and number not in frozen
+        )
+        for number, (saved, checkpointed) in enumerate(zip(objects, tracked))
         for attribute in checkpointed.attributes
         if saved.HasField("variable")
     }
+
+
+def _left_out_of_training(objects: Sequence[Message]) -> set[int]:
+    """The variables that their owners list, but not among their `trainable_variables`.
+
+    Keras 3 freezes a layer only in these lists, and leaves each variable's own flag set.
+    """
+    trained, others = set(), set()
+    for owner in objects:
+        lists = {child.local_name: child.node_id for child in owner.children}
+        if "trainable_variables" in lists:
+            trained.add(lists["trainable_variables"])
+            others |= {lists.get("variables"), lists.get("non_trainable_variables")}
+
+    def members(lists: Container[int | None]) -> set[int]:
+        chosen = (saved for number, saved in enumerate(objects) if number in lists)
+        return {child.node_id for saved in chosen for child in saved.children}
+
+    return members(others) - members(trained)
