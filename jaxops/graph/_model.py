@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, overload
 
 import jax
@@ -24,6 +24,7 @@ from jaxops.graph.passes._compile import Program, check_ops, compile_program
 from jaxops.graph.passes._weights import Trainable, Weights, changed_tensors, read_weights
 from jaxops.graph.run._compiled import SETTING_SIZE, Compiled
 from jaxops.graph.run._feeds import Feeds, match_stored
+from jaxops.graph.run._shape_finder import ShapeFinder
 from jaxops.graph.run._structured import StructuredEvaluator
 
 Arrays = dict[str, jax.Array]
@@ -99,15 +100,12 @@ class Model:
                 raise DynamicShapeError(f"Input {name!r} has no fixed rank and numeric dtype.")
             sizes = tuple(unknown_size if n is None else n for n in shape)
             inputs[name] = jax.ShapeDtypeStruct(sizes, canonical(dtype))
-        weights = self._weights
-        return jax.eval_shape(
-            lambda params, state, inputs: self.apply(
-                params, inputs, state=state, key=jax.random.key(0)
-            ),
-            weights.params,
-            weights.state,
-            inputs,
-        )
+
+        def trace(params: Arrays, state: Arrays, inputs: Arrays) -> Arrays:
+            feeds, finder = self._feeds.match(inputs), partial(ShapeFinder.of, self._program.graph)
+            return self._run(feeds, params, state, jax.random.key(0), evaluator=finder)[0]
+
+        return jax.eval_shape(trace, self._weights.params, self._weights.state, inputs)
 
     @overload
     def apply(
@@ -176,7 +174,12 @@ class Model:
 
     @on_any_mesh
     def _run(
-        self, feeds: dict[Ref, Any], params: Arrays, state: Arrays, key: jax.Array | None
+        self,
+        feeds: dict[Ref, Any],
+        params: Arrays,
+        state: Arrays,
+        key: jax.Array | None,
+        evaluator: Callable[..., StructuredEvaluator] = StructuredEvaluator,
     ) -> tuple[Arrays, Arrays]:
         weights, program = self._weights, self._program
         scope: dict[Ref, Any] = {weights.refs[n]: value for n, value in weights.constants.items()}
@@ -186,7 +189,7 @@ class Model:
             value = value if isinstance(value, jax.Array) else np.asarray(value)
             scope[weights.refs[name]] = _static_if_small(value.astype(weights.state[name].dtype))
         scope |= jax.tree.map(_static_if_small, feeds)
-        StructuredEvaluator(self._limits, self._max_steps, key).run(program.graph.nodes, scope)
+        evaluator(self._limits, self._max_steps, key).run(program.graph.nodes, scope)
         results = [_result(scope, ref) for ref in program.graph.results]
         assigned = zip(program.assigned, results[len(program.outputs) :])
         state = state | {name: value for name, value in assigned if name in state}

@@ -36,9 +36,8 @@ def summarise(
         graph = program.graph
         summary |= {"loops": list(_loops(graph, None)), "unsupported": missing_ops(graph)}
         summary["outputs"] = _tensors(program.outputs)
-        model = Model(
-            source, program, read_weights(graph, program.assigned, None, limits), None, limits
-        )
+        weights = read_weights(graph, program.assigned, None, limits, shapes_only=True)
+        model = Model(source, program, weights, None, limits)
         summary |= {
             "inputs": _tensors(model.inputs),
             "optional_inputs": _tensors(model.optional_inputs),

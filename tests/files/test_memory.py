@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import jaxops
@@ -26,6 +27,16 @@ def external_onnx_model(folder, weights):
     return onnx_model(folder, weights, save_as_external_data=True, location="model.onnx.data")
 
 
+def listed_onnx_model(folder, weights):
+    """Its values lie in `float_data`, as `helper.make_tensor` leaves them."""
+    proto = onnx.load(path := onnx_model(folder, weights))
+    for tensor in proto.graph.initializer:
+        tensor.ClearField("raw_data")
+        tensor.float_data.extend(weights[tensor.name].ravel().tolist())
+    onnx.save(proto, path)
+    return path
+
+
 def frozen_model(folder, weights):
     graph = Builder()
     stored = [graph.weight(name, value) for name, value in weights.items()]
@@ -42,14 +53,14 @@ def samediff_model(folder, weights):
 
 
 def extra_copies(path):
-    """How far the peak rises in saving over `path`, with all weights changed and with none."""
+    """How far the peak rises in saving over `path`, with no weight changed and with all."""
 
     def resident(field):
         return 1024 * int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
 
     model, copies = jaxops.load(path), []
     size = sum(weight.nbytes for weight in model.params.values())
-    for step in (1, 0):
+    for step in (0, 1):
         params = {name: (w + step).block_until_ready() for name, w in model.params.items()}
         Path("/proc/self/clear_refs").write_text("5")
         before = resident("VmRSS:")
@@ -74,12 +85,12 @@ needs_linux = pytest.mark.skipif(
 @needs_linux
 def test_each_format(tmp_path):
     whole, paths = np.ones(SHAPE, np.float32), []
-    for build in (onnx_model, external_onnx_model, frozen_model, samediff_model):
+    for build in (onnx_model, external_onnx_model, listed_onnx_model, frozen_model, samediff_model):
         for count in (1, 8):
             (folder := tmp_path / f"{build.__name__} of {count}").mkdir()
             paths.append(build(folder, {f"w{k}": w for k, w in enumerate(np.split(whole, count))}))
     copies = measure(paths)
-    assert len(copies) == 8
+    assert len(copies) == 10
     assert max(map(max, copies.values())) < 3, copies
 
 

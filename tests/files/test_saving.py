@@ -15,6 +15,7 @@ from onnx import helper
 import jaxops
 from tests.files.models import A, B, X, as_lists, contents, heads, put, tuned, two_heads, weights
 from tests.onnx.models import normal, parse, save
+from tests.tensorflow.builder import Builder
 
 FILES = ["frozen", "samediff", "onnx", "onnx with data"]
 KINDS = [*FILES, "saved_model_v2", "checkpoint"]
@@ -118,6 +119,19 @@ def test_an_onnx_file_differs_only_in_the_values_that_changed(tmp_path):
     model = jaxops.load(save(build(normal(64, 64)), tmp_path))
     model.save(tmp_path / "tuned.onnx", {"w": normal(64, 64).T})
     assert (tmp_path / "tuned.onnx").read_bytes() == build(normal(64, 64).T).SerializeToString()
+
+
+def test_long_lists_of_values_keep_them(tmp_path):
+    w, graph = normal(100, 100), Builder()
+    graph.output("y", graph.placeholder("x") * graph.weight("w", w))
+    tensor = graph.node("w").attr["value"].tensor
+    tensor.ClearField("tensor_content")
+    tensor.float_val.extend(w.ravel().tolist())
+    proto = parse("g (float[100, 100] x) => (float[100, 100] y) { y = Mul(x, w) }")
+    proto.graph.initializer.append(helper.make_tensor("w", onnx.TensorProto.FLOAT, w.shape, w))
+    for path in (graph.save(tmp_path / "model.pb"), save(proto, tmp_path)):
+        jaxops.load(path).save(path, {})
+        assert weights(path) == {"w": w.tolist()}
 
 
 def test_float64_keeps_its_unchanged_bits_throughout_a_large_weight(tmp_path):

@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from jaxops.formats.onnx import _control
 from jaxops.formats.onnx._attributes import decode_attribute, without_legacy
 from jaxops.formats.onnx._size import called, check_size
-from jaxops.formats.onnx._tensors import Holder, TensorStore, declared_spec
+from jaxops.formats.onnx._tensors import Holder, TensorStore, declared_spec, expanded
 from jaxops.formats.onnx._weights import Use, classify, is_floating
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits
@@ -131,7 +131,7 @@ class Builder:
         nodes = []
         for ref, name, holder in self._stored.values():
             kind = classify(name, holder, self._uses[ref], has_initializers=self._has_initializers)
-            stored = Stored(name, partial(self._store.read, holder, name), kind)
+            stored = Stored(name, partial(self._store.read, holder, name), kind, expanded(holder))
             nodes.append(stored_node(ref.node, "Constant", stored))
         return nodes
 

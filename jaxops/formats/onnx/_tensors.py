@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
@@ -107,6 +108,16 @@ def layout(holder: Holder) -> tuple[tuple[int, ...], int]:
         AttributeProto.INT: ((), TensorProto.INT64),
         AttributeProto.INTS: ((len(holder.ints),), TensorProto.INT64),
     }.get(holder.type, ((), TensorProto.STRING))
+
+
+def expanded(holder: Holder) -> jax.ShapeDtypeStruct | None:
+    """The shape and dtype of a sparse tensor, if they are such that it can be read."""
+    if isinstance(_unwrap(holder), SparseTensorProto):
+        shape, code = layout(holder)
+        with suppress(ModelError):
+            if min(shape, default=0) >= 0:
+                return jax.ShapeDtypeStruct(shape, element_dtype(code))
+    return None
 
 
 def dense_values(holder: Holder, value: np.ndarray) -> list[np.ndarray]:

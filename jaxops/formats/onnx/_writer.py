@@ -5,8 +5,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from onnx import AttributeProto, ModelProto, TensorProto, helper
 
 from jaxops.formats._companions import external_data, is_external_data
 from jaxops.formats._files import PathName, changing_in_turn, file_path, is_stream, writing
-from jaxops.formats._wire import Payloads
+from jaxops.formats._wire import Buffer, Payloads
 from jaxops.formats.onnx._tensors import (
     TensorStore,
     dense_parts,
@@ -26,8 +25,8 @@ from jaxops.formats.onnx._tensors import (
 from jaxops.graph.ir._errors import ModelError
 
 _ALIGNMENT = 64  # lets a runtime map a tensor straight from the file
-_LARGE = 1024  # elements; a smaller tensor is simply serialised with the graph
-_VALUE_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
+_LARGE = 2**12  # elements
+_LISTS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 
 def write(
@@ -45,7 +44,7 @@ def write(
     if store.reads(target):
         raise FileExistsError(f"{target} holds the weights of the model that was loaded")
     values = {positions[name]: value for name, value in changed.items()}
-    copy, external = _with_values(model, values, payloads)
+    copy, external = _with_values(model, store, values, payloads)
     if not external:
         outline = copy.SerializeToString()
         del copy  # before the payloads are read
@@ -77,7 +76,7 @@ _External = list[tuple[TensorProto, np.ndarray | None]]  # each with its new val
 
 
 def _with_values(
-    model: ModelProto, values: Mapping[int, np.ndarray], payloads: Payloads
+    model: ModelProto, store: TensorStore, values: Mapping[int, np.ndarray], payloads: Payloads
 ) -> tuple[ModelProto, _External]:
     """A copy that holds the new values, but for its external tensors, which are listed."""
     copy = ModelProto()
@@ -91,17 +90,28 @@ def _with_values(
         parts = [None] * len(tensors) if value is None else dense_values(holder, value)
         for old, tensor, part in zip(dense_parts(original), tensors, parts):
             if part is not None:
-                for field in _VALUE_FIELDS:
-                    tensor.ClearField(field)
                 tensor.dims[:] = part.shape
                 tensor.data_type = helper.np_dtype_to_tensor_dtype(part.dtype)
             if is_external(tensor):
                 external.append((tensor, part))
-            elif part is not None:
-                tensor.raw_data = payloads.token(partial(packed, part))
-            elif tensor.HasField("raw_data") and math.prod(tensor.dims) >= _LARGE:
-                tensor.raw_data = payloads.token(partial(getattr, old, "raw_data"))
+            elif read := _payload(old, part, store):
+                for field in _LISTS:
+                    tensor.ClearField(field)
+                tensor.raw_data = payloads.token(read)
     return copy, external
+
+
+def _payload(
+    old: TensorProto, new: np.ndarray | None, store: TensorStore
+) -> Callable[[], Buffer] | None:
+    """What gives a tensor's bytes, unless it is unchanged and small enough to stay in the graph."""
+    if new is not None:
+        return lambda: packed(new)
+    if old.HasField("raw_data"):
+        return (lambda: old.raw_data) if math.prod(old.dims) >= _LARGE else None
+    if any(len(getattr(old, field)) >= _LARGE for field in _LISTS):
+        return lambda: packed(store.read(old, old.name))
+    return None
 
 
 def _own_data(model: Path) -> list[Path]:

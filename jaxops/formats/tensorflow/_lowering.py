@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxops.formats.tensorflow import _lists, _variables
@@ -142,7 +143,10 @@ class Lowering:
         shape = full_shape(tensor.tensor_shape, dtype, self.limits)
         self.declared_bytes[name] = math.prod(shape) * dtype.itemsize
         read = partial(_read_constant, name, tensor, self.limits)
-        stored = Stored(name, read, self.kinds.get(name, Kind.CONSTANT))
+        # The last of the values that are listed stands for all that follow.
+        is_listed = not dtype.hasobject and math.prod(shape) > 1 and not tensor.tensor_content
+        expanded = jax.ShapeDtypeStruct(shape, dtype) if is_listed else None
+        stored = Stored(name, read, self.kinds.get(name, Kind.CONSTANT), expanded)
         return stored_node(node.name, "Const", stored, node.after)
 
 

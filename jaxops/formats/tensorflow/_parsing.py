@@ -13,7 +13,7 @@ from google.protobuf import text_encoding, text_format
 from google.protobuf.message import DecodeError
 
 from jaxops.formats._wire import Buffer, Payloads, raw_bytes
-from jaxops.formats.tensorflow._attributes import decode_dtype
+from jaxops.formats.tensorflow._attributes import decode_dtype, decode_tensor
 from jaxops.formats.tensorflow._functions import constant_name
 from jaxops.formats.tensorflow._messages import Message, message_class
 from jaxops.formats.tensorflow._table import TABLE_MAGIC
@@ -28,6 +28,7 @@ _FIRST_FIELDS = {
 }
 _TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#.*+)*+(\w+)\s*[:{<]")
 _TEXT_TOKEN = re.compile(rb""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'|#.*|(\w+)|([{<])|([}>])""")
+_LONG_LIST = 2**12  # so many values are saved as raw bytes, which take less memory to write
 _TEXT_CHUNK = 2**16  # bytes that are escaped at a time
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -146,9 +147,15 @@ class GraphFile:
             if name in values and _fits(values[name], old):
                 tensor.CopyFrom(_emptied(old))
                 tensor.tensor_content = payloads.token(partial(raw_bytes, values[name]))
+            elif len(old.float_val) + len(old.double_val) + len(old.half_val) >= _LONG_LIST:
+                tensor.CopyFrom(_emptied(old))
+                tensor.tensor_content = payloads.token(partial(self._packed, old))
             elif old.tensor_content:
                 tensor.tensor_content = payloads.token(partial(getattr, old, "tensor_content"))
         return copy.SerializeToString(deterministic=True)
+
+    def _packed(self, tensor: Message) -> Buffer:
+        return raw_bytes(decode_tensor(tensor, self.limits))
 
     def _patched_text(self, text: bytes, values: Mapping[str, np.ndarray]) -> Iterator[Buffer]:
         """Printing the message again would lose comments and undeclared fields."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 
@@ -105,11 +106,15 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in the file. `read` gives it in the file's dtype, and is called only if needed."""
+    """A tensor in the file. `read` gives it in the file's dtype, and is called only if needed.
+
+    `expands_to` has the shape and dtype of one that the file holds in far fewer bytes.
+    """
 
     name: str
     read: Callable[[], np.ndarray]
     kind: Kind
+    expands_to: jax.ShapeDtypeStruct | None = None
 
 
 @dataclass(frozen=True, eq=False)

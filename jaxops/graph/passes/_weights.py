@@ -13,7 +13,7 @@ from jaxops.graph.ir._limits import Limits, check_bytes
 from jaxops.graph.ir._names import spelling
 from jaxops.graph.ir._nodes import Graph, Kind, Ref, Role, Stored
 from jaxops.graph.ir._order import reachable
-from jaxops.graph.ir._values import STATIC_LIMIT, Tensor, is_floating, is_numeric, narrow
+from jaxops.graph.ir._values import STATIC_LIMIT, Tensor, canonical, is_floating, is_numeric, narrow
 from jaxops.graph.passes._simplify import Dataflow
 
 Trainable = Iterable[str] | Callable[[str], bool] | None
@@ -34,20 +34,30 @@ class Weights:
 
 
 def read_weights(
-    graph: Graph, assigned: Iterable[str], trainable: Trainable, limits: Limits
+    graph: Graph,
+    assigned: Iterable[str],
+    trainable: Trainable,
+    limits: Limits,
+    *,
+    shapes_only: bool = False,
 ) -> Weights:
-    """Reads what the graph needs, one tensor at a time so that no second copy builds up."""
+    """Reads what the graph needs, one tensor at a time so that no second copy builds up.
+
+    With `shapes_only`, `params` and `state` hold shapes and dtypes, and nothing is expanded.
+    """
+    put = _shape_of if shapes_only else jax.device_put
     nodes = [node for node in graph.nodes if node.role is Role.STORED and not node.problem]
     stored = {node.attrs["stored"].name: node.attrs["stored"] for node in nodes}
     weights = Weights({}, {}, {}, stored, {n.attrs["stored"].name: Ref(n.name) for n in nodes})
     named = _named(trainable, stored)
     sizes, assigned, total = _size_sources(graph), set(assigned), 0
     for name, tensor in stored.items():
-        value = tensor.read()
-        total += value.nbytes
+        unread = tensor.expands_to if shapes_only else None
+        value: Tensor = tensor.read() if unread is None else unread
+        total += value.size * value.dtype.itemsize
         check_bytes(limits, [total], np.uint8, f"With {name!r}, what the model stores")
         weights.file_dtypes.add(value.dtype)
-        value = narrow(value)
+        value = narrow(value) if unread is None else _shape_of(value)
         is_size = weights.refs[name] in sizes and name not in assigned
         numeric = is_numeric(value)
         variable = numeric and not is_size and tensor.kind is not Kind.CONSTANT
@@ -60,12 +70,16 @@ def read_weights(
         else:
             trained = variable and is_floating(value) and tensor.kind is Kind.WEIGHT
         if trained:
-            weights.params[name] = jax.device_put(value)
+            weights.params[name] = put(value)
         elif variable or name in assigned or (numeric and value.size > STATIC_LIMIT):
-            weights.state[name] = jax.device_put(value)
+            weights.state[name] = put(value)
         else:
-            weights.constants[name] = value
+            weights.constants[name] = value if unread is None else narrow(tensor.read())
     return weights
+
+
+def _shape_of(value: Tensor) -> Tensor:
+    return jax.ShapeDtypeStruct(value.shape, canonical(value.dtype))
 
 
 def _named(trainable: Trainable, stored: Mapping[str, Stored]) -> set[str] | None:
