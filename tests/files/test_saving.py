@@ -196,6 +196,18 @@ def test_a_training_folder_keeps_its_list_of_checkpoints(tmp_path, inside):
     assert weights(folder) == as_lists(tuned(model))
 
 
+@pytest.mark.parametrize(
+    ("kind", "message"), [("run", "earlier checkpoint"), ("saved_model_v2", "would hide")]
+)
+def test_a_checkpoint_is_refused_a_folder_in_which_it_would_clash(tmp_path, kind, message):
+    model = jaxops.load(put("run", tmp_path / "source") / "model.ckpt-1")
+    folder = put(kind, tmp_path / "other")
+    before = contents(folder)
+    with pytest.raises(FileExistsError, match=message):
+        model.save(folder, tuned(model))
+    assert contents(folder) == before
+
+
 def test_checkpoints_that_share_a_graph_still_load_beside_a_saved_one(tmp_path):
     folder = put("run", tmp_path / "run")
     (folder / "model.ckpt-2.meta").unlink()

@@ -106,12 +106,12 @@ class SavedModel:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Files that share a prefix, whose last part is `name`."""
+    """Files that share a prefix."""
 
     format: ClassVar[str] = "TensorFlow checkpoint"
     graph: GraphFile
     bundle: Bundle | None
-    name: str
+    prefix: Path
     given_as_folder: bool
 
     def write(self, path: PathName, constants: Constants, variables: Variables) -> None:
@@ -120,8 +120,10 @@ class Checkpoint:
             path = target = target.parent
         is_prefix = target.suffix or Path(f"{target}.index").exists() or not self.given_as_folder
         in_folder = names_folder(path) or not is_prefix
-        prefix = target.resolve() / self.name if in_folder else _without_suffix(target)
+        prefix = target.resolve() / self.prefix.name if in_folder else _without_suffix(target)
         with changing_together(Path(f"{prefix}.meta")) as changes:
+            if in_folder:
+                self._check_room(prefix)
             if self.bundle:
                 _write_bundle(changes, Path(prefix.name), self.bundle.files(variables))
             _write(changes.file(f"{prefix.name}.meta"), self.graph.pieces(constants))
@@ -131,6 +133,18 @@ class Checkpoint:
                 changes.file(_STATE_FILE).write_bytes(_with_latest(b"", prefix.name))
             elif in_folder and _latest(prefix.parent, self.graph.limits) != prefix:
                 changes.file(_STATE_FILE).write_bytes(_with_latest(state.read_bytes(), prefix.name))
+
+    def _check_room(self, prefix: Path) -> None:
+        """To name a folder is to name its latest checkpoint, and not its others."""
+        folder = prefix.parent
+        if any((folder / name).exists() for name in SAVED_MODEL_GRAPHS):
+            raise FileExistsError(f"{folder} is a SavedModel, which would hide a checkpoint in it")
+        is_one_of_several = len(_indexes(folder)) > 1 and Path(f"{prefix}.index").exists()
+        if is_one_of_several and prefix not in (self.prefix, _latest(folder, self.graph.limits)):
+            raise FileExistsError(
+                f"{folder} has an earlier checkpoint named {prefix.name!r}. Save under a prefix, "
+                f"such as {str(folder / 'tuned.ckpt')!r}."
+            )
 
 
 def _write(file: Path, pieces: Iterable[Buffer]) -> None:
@@ -181,7 +195,7 @@ def open_model(path: Path, limits: Limits) -> Layout:
         prefix = _checkpoint_prefix(path, limits)
         if file == path and not CHECKPOINT_SUFFIX.search(path.name):
             prefix = path.with_suffix("")
-        return Checkpoint(graph, _bundle(prefix, limits), prefix.name, path.is_dir())
+        return Checkpoint(graph, _bundle(prefix, limits), absolute(prefix), path.is_dir())
     return Frozen(graph)
 
 
