@@ -21,6 +21,7 @@ from jaxops.graph.ir._source import Source
 from jaxops.graph.ir._values import STATIC_LIMIT, canonical, is_numeric, is_traced
 from jaxops.graph.passes._channels_last import keep_channels_last
 from jaxops.graph.passes._compile import Program, check_ops, compile_program
+from jaxops.graph.passes._fuse import fuse_convolutions
 from jaxops.graph.passes._weights import Trainable, Weights, changed_tensors, read_weights
 from jaxops.graph.run._compiled import SETTING_SIZE, Compiled
 from jaxops.graph.run._feeds import Feeds, match_stored
@@ -254,5 +255,5 @@ def build_model(
             "off. Set JAX_ENABLE_X64=1 to keep them.",
             stacklevel=3,
         )
-    program = replace(program, graph=keep_channels_last(program.graph))
+    program = replace(program, graph=fuse_convolutions(keep_channels_last(program.graph)))
     return Model(source, program, weights, max_steps, limits)

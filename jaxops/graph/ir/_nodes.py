@@ -41,6 +41,7 @@ class Role(enum.Enum):
     IDENTITY = enum.auto()  # output k is input k
     LOOP = enum.auto()  # see `loop_node`
     BRANCH = enum.auto()  # see `branch_node`
+    FUSED = enum.auto()  # gives the result of its one graph, a chain around a convolution
 
     ENTER = enum.auto()  # attrs: frame_name, is_constant
     EXIT = enum.auto()

@@ -33,6 +33,11 @@ def keep_channels_last(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
+def plain(node: Node) -> Node:
+    """The node as it was before `keep_channels_last`."""
+    return replace(node, **node.attrs) if node.op == _PER_PIXEL else node
+
+
 def _is_per_pixel(node: Node) -> bool:
     if node.op == "batch_norm":
         return node.attrs["axes"] == (1,)
