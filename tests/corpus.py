@@ -72,12 +72,15 @@ class Case:
 
 
 def cases(group, keep=lambda case: True, failures=None):
-    """The group's cases as pytest parameters. `failures` gives the reason for each expected one."""
+    """The group's cases as pytest parameters. `failures` maps a name to an error and a reason."""
     if not ROOT.is_dir():
         return [pytest.param(None, marks=pytest.mark.skip(reason=f"no corpus at {ROOT}"))]
     folders = sorted(path.parent for path in (ROOT / group).rglob("case.json"))
     found = [Case(folder, folder.relative_to(ROOT / group).as_posix()) for folder in folders]
-    marks = {name: pytest.mark.xfail(reason=reason) for name, reason in (failures or {}).items()}
+    marks = {
+        name: pytest.mark.xfail(raises=error, reason=reason)
+        for name, (error, reason) in (failures or {}).items()
+    }
     return [pytest.param(c, id=c.name, marks=marks.get(c.name, ())) for c in found if keep(c)]
 
 

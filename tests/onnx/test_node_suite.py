@@ -15,20 +15,26 @@ from tests.onnx.models import save
 
 pytestmark = [pytest.mark.conformance, pytest.mark.filterwarnings("ignore:.*holds float64")]
 
-# Patterns for the names of the cases that fail, by reason.
+# By the exception that they raise and by reason, patterns for the names of the cases that fail.
 EXPECTED_FAILURES = {
-    "strings are not supported": "regex_|string_|strnormalizer_",
-    "images are not decoded": "image_decoder_",
-    "the ai.onnx.ml domain is not supported": "ai_onnx_ml_",
-    "ONNX's training ops are not supported": "adagrad|adam|momentum|nesterov_momentum",
-    "GGUF's block formats are not decoded": "dequantize_?packed",
-    "Scan before opset 9 is refused": "scan_sum$",
-    "ONNX leaves a cast out of range undefined": "cast(like)?_FLOAT(16)?_to_INT[24]",
-    "two elements are two float16 roundings away": "attention_4d_causal_fp16",
-    "the graph takes log(1 + tiny), which rounds to zero": (
-        "logsoftmax_small_log_probability_.*_expanded(_ver18)?$"
-    ),
-    "the case expects NumPy's random numbers": ("bernoulli|training_dropout(_default)?(_mask)?$"),
+    jaxops.UnsupportedOpError: {
+        "strings are not supported": "regex_|string_|strnormalizer_",
+        "images are not decoded": "image_decoder_",
+        "ONNX's training ops are not supported": "adagrad|adam|momentum|nesterov_momentum",
+        "GGUF's block formats are not decoded": "dequantize_?packed",
+    },
+    jaxops.ModelError: {
+        "the ai.onnx.ml domain is not supported": "ai_onnx_ml_",
+        "Scan before opset 9 is refused": "scan_sum$",
+    },
+    AssertionError: {
+        "ONNX leaves a cast out of range undefined": "cast(like)?_FLOAT(16)?_to_INT[24]",
+        "two elements are two float16 roundings away": "attention_4d_causal_fp16",
+        "the graph takes log(1 + tiny), which rounds to zero": (
+            "logsoftmax_small_log_probability_.*_expanded(_ver18)?$"
+        ),
+        "the case expects NumPy's random numbers": "bernoulli|training_dropout(_default)?(_mask)?$",
+    },
 }
 
 
@@ -45,8 +51,9 @@ def pytest_generate_tests(metafunc):
 
 def _marks(name):
     return [
-        pytest.mark.xfail(reason=reason)
-        for reason, pattern in EXPECTED_FAILURES.items()
+        pytest.mark.xfail(reason=reason, raises=error)
+        for error, patterns in EXPECTED_FAILURES.items()
+        for reason, pattern in patterns.items()
         if re.match(f"test_({pattern})", name)
     ]
 

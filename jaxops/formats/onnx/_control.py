@@ -24,7 +24,7 @@ from jaxops.graph.ir._nodes import (
     literal_node,
     loop_node,
 )
-from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, array_module
 
 OP_TYPES = ("If", "Loop", "Scan")
 
@@ -39,13 +39,13 @@ Convert = Callable[[Any, Sequence[Ref]], Body]
 
 
 def _unstack(x: Tensor, *, axis: int, reverse: bool) -> TensorList:
-    x = namespace(x).moveaxis(x, axis, 0)
+    x = array_module(x).moveaxis(x, axis, 0)
     return TensorList.unstack(x[::-1] if reverse else x)
 
 
 def _stack(steps: TensorList, *, axis: int = 0, reverse: bool = False) -> Tensor:
     x = steps.stack()
-    return namespace(x).moveaxis(x[::-1] if reverse else x, 0, axis)
+    return array_module(x).moveaxis(x[::-1] if reverse else x, 0, axis)
 
 
 def _common_length(*inputs: Tensor, axes: Sequence[int]) -> np.ndarray:

@@ -1,13 +1,13 @@
 """Finds the op for a node: a row of the tables, or else the function body that ONNX gives it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import onnx
-from onnx import FunctionProto, ModelProto, TypeProto, defs, helper
+from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper
 
 from jaxops.formats.onnx._builder import Builder, Call, Scope
 from jaxops.formats.onnx._ops import TABLES
@@ -71,6 +71,13 @@ def _check_attributes(call: Call, schema: Any) -> None:
             raise ModelError(f"the op has no attribute {name!r} at opset {call.opset}")
 
 
+def check_node(node: NodeProto, opsets: Mapping[str, int]) -> None:
+    """`onnx.checker.check_node` at these opsets, whose context only `onnx.checker.C` can make."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(opsets)
+    onnx.checker.check_node(node, context)
+
+
 class _FunctionBody:
     """An op that `onnx` expands. It does so when the op runs, as the body depends on the types."""
 
@@ -90,9 +97,7 @@ class _FunctionBody:
                     self._node.attribute.append(value)
                 elif declared.default_value.name:
                     self._node.attribute.append(declared.default_value)
-            context = onnx.checker.C.CheckerContext()
-            context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(call.opsets)
-            onnx.checker.check_node(self._node, context)
+            check_node(self._node, call.opsets)
         except (AssertionError, TypeError, onnx.checker.ValidationError) as error:
             raise ModelError(f"it does not fit the op's definition: {str(error)!r}") from error
 

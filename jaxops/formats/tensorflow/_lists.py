@@ -14,7 +14,7 @@ import numpy as np
 from jaxops.formats.tensorflow._tracing import ROUTES, Tracer
 from jaxops.graph.ir._lists import LIST_APPEND, LIST_READ, LIST_WRITE, TensorList
 from jaxops.graph.ir._nodes import IDENTITY, Node, Op, Ref, Role, TensorSpec
-from jaxops.graph.ir._values import Tensor, known, namespace, require
+from jaxops.graph.ir._values import Tensor, array_module, known, require
 from jaxops.graph.ops._tables import (
     Row,
     table,
@@ -60,7 +60,7 @@ def _join(items: TensorList, shape: Shape) -> tuple[Tensor, Tensor]:
         count, length, *rest = stacked.shape
         return stacked.reshape(count * length, *rest), np.full(count, length, np.int64)
     elements = _hinted(items, shape).elements()
-    return namespace(*elements).concatenate(elements), np.array(
+    return array_module(*elements).concatenate(elements), np.array(
         [len(x) for x in elements], np.int64
     )
 

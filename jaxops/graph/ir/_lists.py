@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxops.graph.ir._errors import DynamicShapeError
 from jaxops.graph.ir._nodes import Op, Role, TensorSpec, define
-from jaxops.graph.ir._values import Tensor, canonical, is_static, known, namespace, require
+from jaxops.graph.ir._values import Tensor, array_module, canonical, is_static, known, require
 
 
 @jax.tree_util.register_pytree_node_class
@@ -73,7 +73,7 @@ class TensorList:
         if len({item.shape for item in self.items.values()}) > 1:
             raise DynamicShapeError("the list's elements differ in shape")
         shape = (max(capacity, self.size), *like.shape)
-        xp = namespace(*self.items.values(), shape=shape)
+        xp = array_module(*self.items.values(), shape=shape)
         if self.items:
             blank = xp.zeros(like.shape, like.dtype)
             buffer = xp.stack([self.items.get(index, blank) for index in range(shape[0])])

@@ -2,7 +2,7 @@
 
 A NumPy array is *static*: it is known while tracing, so it can be a size. A JAX array is not.
 An op whose inputs are all static gives a static result, if that is small: at once where the op
-uses `namespace`, and otherwise because the evaluator runs it again outside the trace.
+uses `array_module`, and otherwise because the evaluator runs it again outside the trace.
 """
 
 import math
@@ -82,7 +82,7 @@ def check_result(shape: Sequence[int], dtype: DTypeLike = np.float32) -> None:
     check_bytes(active_limits.get(), shape, dtype, "the result")
 
 
-def namespace(*arrays: Tensor, shape: Sequence[int] | None = None) -> Any:
+def array_module(*arrays: Tensor, shape: Sequence[int] | None = None) -> Any:
     """NumPy if all `arrays` are static and the result is small, and else `jax.numpy`.
 
     Pass `shape` if the values of the inputs set the result's size, as for a fill or a tile: it is

@@ -8,12 +8,12 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxops.graph.ir._values import Tensor, canonical, is_floating, is_static, namespace
+from jaxops.graph.ir._values import Tensor, array_module, canonical, is_floating, is_static
 
 
 def _apply(name: str, *operands: Tensor) -> Tensor:
     with np.errstate(all="ignore"):  # inf and NaN are results, not mistakes
-        return getattr(namespace(*operands), name)(*operands)
+        return getattr(array_module(*operands), name)(*operands)
 
 
 def unary(name: str) -> Callable[[Tensor], Tensor]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.graph.ir._values import Tensor, is_static, namespace, require
+from jaxops.graph.ir._values import Tensor, array_module, is_static, require
 from jaxops.graph.ops._shapes import axis_index, integer, integers, sizes
 
 
@@ -96,7 +96,7 @@ def _pick(x: Tensor, index: Sequence[Tensor]) -> Tensor:
     for indices, size in zip(index, x.shape):
         check_indices(indices, size)
     shape = (*np.broadcast_shapes(*(i.shape for i in index)), *x.shape[len(index) :])
-    if namespace(x, *index, shape=shape) is np:
+    if array_module(x, *index, shape=shape) is np:
         return np.asarray(x)[tuple(index)]
     if x.size == 0:
         return jnp.zeros(shape, x.dtype)
@@ -117,7 +117,7 @@ def gather(x: Tensor, indices: Tensor, axis: Tensor = 0, batch_dims: int = 0) ->
         raise ValueError(f"{x.shape} and {indices.shape} do not share {batch_dims} batch axes")
     check_indices(indices, x.shape[axis])
     shape = (*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :])
-    if namespace(x, indices, shape=shape) is np and not batch_dims:
+    if array_module(x, indices, shape=shape) is np and not batch_dims:
         return np.take(x, indices, axis)
     if x.size == 0:
         return jnp.zeros(shape, x.dtype)
@@ -136,14 +136,14 @@ def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     index += [indices[..., k] for k in range(indices.shape[-1])]
     if not index:
         shape = indices.shape[:-1] + x.shape
-        return namespace(x, shape=shape).broadcast_to(x, shape)
+        return array_module(x, shape=shape).broadcast_to(x, shape)
     return _pick(x, index)
 
 
 def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, axis: int = -1) -> Tensor:
     """An index outside `range(depth)`, a negative one included, gives only `off`."""
     (depth,) = sizes(depth)
-    xp = namespace(on, off, indices, shape=(max(indices.size, 1), depth))
+    xp = array_module(on, off, indices, shape=(max(indices.size, 1), depth))
     hot = indices[..., None] == xp.arange(depth)
     return xp.moveaxis(xp.where(hot, on, off), -1, axis)
 

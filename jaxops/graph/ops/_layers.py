@@ -81,16 +81,17 @@ def batch_norm(
         options = {"epsilon": epsilon, "momentum": momentum, "unbiased": unbiased}
         y, *statistics = batch_norm(rows, *flat, axes=(1,), **options)
         return jnp.moveaxis(y.reshape(moved.shape), last, axes), *statistics
+    axis = min(axes)
     if momentum is None:
-        _check_along("mean", mean, x, axes[0])
+        _check_along("mean", mean, x, axis)
     else:
-        used = channel_moments(x, axes[0])
-        count = x.size // max(x.shape[axes[0]], 1)
+        used = channel_moments(x, axis)
+        count = x.size // max(x.shape[axis], 1)
         batch = used[0], used[1] * (count / max(count - 1, 1)) if unbiased else used[1]
         # Without momentum the old statistics may be empty.
         mixed = (old * momentum + new * (1 - momentum) for old, new in zip(running, batch))
         running = tuple(mixed) if momentum else batch
-    y = normalize(x, *used, scale, offset, epsilon=epsilon, axis=axes[0])
+    y = normalize(x, *used, scale, offset, epsilon=epsilon, axis=axis)
     return y, *(v.astype(mean.dtype) for v in (*running, *used)), np.zeros((), mean.dtype)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxops.graph.ir._values import Tensor, is_floating, namespace
+from jaxops.graph.ir._values import Tensor, array_module, is_floating
 from jaxops.graph.ops._elementwise import absolute, cast, divide, is_integer
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._shapes import axis_index, integers
@@ -32,7 +32,7 @@ def reduce(kind: str, x: Tensor, axes: Axes = None, keepdims: bool = False) -> T
     every = range(x.ndim) if axes is None else integers(axes)
     axes = tuple(sorted({axis_index(axis, x.ndim) for axis in every}))
     # NumPy would accumulate short floats in their own width.
-    xp = jnp if is_floating(x) and x.dtype.itemsize < 4 else namespace(x)
+    xp = jnp if is_floating(x) and x.dtype.itemsize < 4 else array_module(x)
     if kind == "mean":
         count = math.prod(x.shape[axis] for axis in axes)
         if not is_integer(x):
@@ -69,7 +69,7 @@ def arg_reduce(
     kind: str, x: Tensor, axis: int, *, keepdims: bool = False, last: bool = False
 ) -> Tensor:
     """Where the "max" or "min" along `axis` first occurs, or with `last` where it last does."""
-    xp = namespace(x)
+    xp = array_module(x)
     find = getattr(xp, f"arg{kind}")
     if last:
         return x.shape[axis] - 1 - find(xp.flip(x, axis), axis, keepdims=keepdims)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, check_result
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._layers import along, widen
 
@@ -24,7 +24,7 @@ def check_resized(x: Tensor, lengths: dict[int, int]) -> None:
     """Raises unless `x` can be given these `lengths` by axis. Call it before `positions`."""
     if any(length < 0 for length in lengths.values()):
         raise ValueError(f"cannot resize to the sizes {list(lengths.values())}")
-    namespace(x, shape=[lengths.get(axis, size) or 1 for axis, size in enumerate(x.shape)])
+    check_result([lengths.get(axis, size) or 1 for axis, size in enumerate(x.shape)], x.dtype)
 
 
 def positions(old: int, new: int, convention: str, scale: float | None = None) -> np.ndarray:
@@ -99,7 +99,7 @@ def interpolate(
         exclude_outside: Drops the taps beyond an edge, which otherwise repeat the edge.
     """
     reach = math.ceil(radius * stretch)
-    namespace(at, shape=[max(len(at), 1), 2 * reach])
+    check_result([max(len(at), 1), 2 * reach], at.dtype)
     taps = np.floor(at).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
     weights = kernel(np.abs(taps - at[:, None]) / stretch)
     if exclude_outside:

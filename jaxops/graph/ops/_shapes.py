@@ -18,8 +18,8 @@ from jaxops.graph.ir._values import (
     STATIC_LIMIT,
     Tensor,
     active_limits,
+    array_module,
     is_static,
-    namespace,
     require,
 )
 
@@ -76,16 +76,16 @@ def transpose(x: Tensor, permutation: Tensor | None = None) -> Tensor:
 
 
 def flip(x: Tensor, axes: Tensor) -> Tensor:
-    return namespace(x).flip(x, integers(axes))
+    return array_module(x).flip(x, integers(axes))
 
 
 def concatenate(parts: Sequence[Tensor], axis: Tensor) -> Tensor:
-    xp = namespace(*parts, shape=[sum(part.size for part in parts)])
+    xp = array_module(*parts, shape=[sum(part.size for part in parts)])
     return xp.concatenate(parts, integer(axis))
 
 
 def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    return namespace(*parts, shape=[sum(part.size for part in parts)]).stack(parts, axis)
+    return array_module(*parts, shape=[sum(part.size for part in parts)]).stack(parts, axis)
 
 
 def check_parts(count: int) -> None:
@@ -121,7 +121,7 @@ def unstack(x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
 def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:
     """Also fills a shape with a scalar."""
     shape = sizes(shape)
-    return namespace(x, shape=shape).broadcast_to(x, shape)
+    return array_module(x, shape=shape).broadcast_to(x, shape)
 
 
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
@@ -129,7 +129,7 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
     if len(repeats) != x.ndim:
         raise ValueError(f"{len(repeats)} repeat counts do not fit a tensor of shape {x.shape}")
     shape = [size * count for size, count in zip(x.shape, repeats)]
-    xp = namespace(x, shape=shape)
+    xp = array_module(x, shape=shape)
     return xp.zeros(shape, x.dtype) if 0 in shape else xp.tile(x, repeats)
 
 
@@ -142,7 +142,7 @@ def arange(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
         count = len(range(int(first), int(last), int(by)))
     else:
         count = max(math.ceil((last - first) / by), 0)  # in the file's precision
-    xp = namespace(first, shape=[count])
+    xp = array_module(first, shape=[count])
     return start.reshape(()) + xp.arange(count).astype(first.dtype) * step.reshape(())
 
 
@@ -160,7 +160,7 @@ def pad(x: Tensor, pairs: Tensor, mode: Any = "constant", value: Tensor | None =
         x = x[tuple(slice(low, size - high) for (low, high), size in zip(cuts, x.shape))]
     widths = np.maximum(pairs, 0).tolist()
     if mode != "constant":
-        xp = namespace(x, shape=shape)
+        xp = array_module(x, shape=shape)
         if (pairs.max(axis=1) <= x.shape).all():
             return xp.pad(x, widths, mode)
         # JAX would trace one copy of `x` after another.
@@ -168,7 +168,7 @@ def pad(x: Tensor, pairs: Tensor, mode: Any = "constant", value: Tensor | None =
             x = xp.take(x, np.pad(np.arange(size), pair, mode), axis)
         return x
     fill = np.zeros((), x.dtype) if value is None else value.reshape(()).astype(x.dtype)
-    if namespace(x, fill, shape=shape) is np:
+    if array_module(x, fill, shape=shape) is np:
         return np.pad(x, widths, constant_values=fill)
     return lax.pad(x, fill, [(low, high, 0) for low, high in widths])
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -23,6 +22,7 @@ from jaxops.graph.ir._values import (
     Tensor,
     active_limits,
     is_numeric,
+    is_traced,
     narrow,
     require,
 )
@@ -149,7 +149,7 @@ class Evaluator(abc.ABC):
         """A result as later nodes expect it: NumPy if it is small and static, and else JAX."""
         if isinstance(value, jax.Array):
             check_bytes(self.limits, value.shape, value.dtype, "the result")
-            if static and value.size <= STATIC_LIMIT and not isinstance(value, jax.core.Tracer):
+            if static and value.size <= STATIC_LIMIT and not is_traced(value):
                 return np.asarray(value)
             return value
         if isinstance(value, (np.ndarray, np.generic, bool, int, float, complex)):
@@ -161,4 +161,4 @@ class Evaluator(abc.ABC):
 
 
 def _is_small_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer) and value.size <= STATIC_LIMIT
+    return is_traced(value) and value.size <= STATIC_LIMIT

@@ -13,7 +13,8 @@ from jaxops.graph.ir._errors import DynamicShapeError
 from jaxops.graph.ir._lists import TensorList
 from jaxops.graph.ir._nodes import Graph, Node, Ref, Role, contains
 from jaxops.graph.ir._values import Tensor
-from jaxops.graph.run._clock import Clock, Timetable
+from jaxops.graph.ops._layers import along
+from jaxops.graph.run._counters import Counters, CounterTable
 
 _WRITES = (Role.LIST_WRITE, Role.LIST_APPEND)
 
@@ -39,19 +40,19 @@ class WrittenList:
     def indices(self) -> list[Ref]:
         return [] if self.appends else [node.operands[1] for node in self.writes or ()]
 
-    def positions(self, timetable: Timetable, steps: int) -> np.ndarray:
+    def positions(self, table: CounterTable, steps: int) -> np.ndarray:
         """Where `steps` steps write."""
         if self.appends:
             return self.initial.size + np.arange(steps * len(self.writes or ()))
-        return np.concatenate([timetable.values[ref][:steps].ravel() for ref in self.indices])
+        return np.concatenate([table.values[ref][:steps].ravel() for ref in self.indices])
 
-    def size_after(self, timetable: Timetable, steps: int | None) -> int | None:
+    def size_after(self, table: CounterTable, steps: int | None) -> int | None:
         """The list's length after `steps` steps, or `None` if that cannot be told."""
         if not (self.initial.growable or self.appends):
             return self.initial.size
         if steps is None or self.writes is None:
             return None
-        return max(self.initial.size, int(self.positions(timetable, steps).max(initial=-1)) + 1)
+        return max(self.initial.size, int(self.positions(table, steps).max(initial=-1)) + 1)
 
     def as_carry(self, size: int, like: Any) -> TensorList:
         """The list in a buffer for `size` elements. If it will grow, its length is traced."""
@@ -67,13 +68,12 @@ class WrittenList:
         if result.element_type() != like:
             raise DynamicShapeError("the list's elements differ in shape")
         if live is not None:
-            mask = live.reshape(-1, *[1] * len(like.shape))
-            rows = jnp.where(mask, rows, result.gather(positions))
+            rows = jnp.where(along(live, 0, rows.ndim), rows, result.gather(positions))
         return result.scatter(positions, rows)
 
 
 def written_lists(
-    condition: Graph, body: Graph, initial: Sequence[Any], clock: Clock
+    condition: Graph, body: Graph, initial: Sequence[Any], counters: Counters
 ) -> dict[int, WrittenList]:
     """The lists of static length among the carried values, by position, if the body writes any."""
     if not any(contains(node, *_WRITES) for node in body.nodes):
@@ -89,8 +89,8 @@ def written_lists(
             writes.append(nodes[ref.node])
             ref = writes[-1].operands[0]
         appended = all(node.role is Role.LIST_APPEND for node in writes)
-        timed = all(n.role is Role.LIST_WRITE and clock.tells(n.inputs[1]) for n in writes)
-        if writes and ref == Ref(name) and (appended or timed):
+        counted = all(n.role is Role.LIST_WRITE and counters.determine(n.inputs[1]) for n in writes)
+        if writes and ref == Ref(name) and (appended or counted):
             alone = len(writes) == uses[ref] == uses[body.results[k]] == 1
             lists[k] = WrittenList(value, writes, alone)
         else:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Self
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,8 +18,8 @@ from jaxops.graph.ir._errors import DynamicShapeError
 from jaxops.graph.ir._limits import check_nodes
 from jaxops.graph.ir._lists import TensorList, all_static, describe
 from jaxops.graph.ir._nodes import Graph, Node, Ref, Role, contains, custom_node
-from jaxops.graph.ir._values import Scope, Tensor, is_floating, is_static, known
-from jaxops.graph.run._clock import Clock, Timetable
+from jaxops.graph.ir._values import Scope, Tensor, is_floating, is_static, is_traced, known
+from jaxops.graph.run._counters import Counters, CounterTable
 from jaxops.graph.run._evaluate import Evaluator
 from jaxops.graph.run._loop_lists import written_lists
 
@@ -64,7 +63,7 @@ def _select(chosen: Tensor, if_true: Any, if_false: Any) -> Any:
 
 
 def _differentiable_if(chosen: Tensor, value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer) and is_floating(value):
+    if is_traced(value) and is_floating(value):
         return jnp.where(chosen, value, lax.stop_gradient(value))
     return value
 
@@ -87,8 +86,10 @@ class _CompiledLoop:
             evaluator = replace(evaluator, speculative=True)
         self._evaluator = evaluator if contains(node, Role.RANDOM) else replace(evaluator, key=None)
         self._condition, self._body = map(self._hoist_invariants, node.graphs)
-        self._clock = Clock(self._evaluator, self._condition, self._body, initial, self._scope)
-        self._lists = written_lists(self._condition, self._body, initial, self._clock)
+        self._counters = Counters(
+            self._evaluator, self._condition, self._body, initial, self._scope
+        )
+        self._lists = written_lists(self._condition, self._body, initial, self._counters)
 
     def _hoist_invariants(self, graph: Graph) -> Graph:
         """Runs once the nodes that every step would repeat, and gives the graph of the others."""
@@ -104,31 +105,31 @@ class _CompiledLoop:
 
     def run(self) -> list[Any]:
         reads = [node for node in self._body.nodes if self._reads_by_counter(node)]
-        timetable = self._clock.run_ahead(self._indices(reads), self._evaluator.max_steps or 0)
-        steps, sizes = self._extent(timetable)
-        stacked = {} if steps is None else self._stacked_writes(timetable, steps)
-        rows = {} if steps is None else self._read_ahead(reads, timetable, steps)
+        table = self._counters.tabulate(self._indices(reads), self._evaluator.max_steps or 0)
+        steps, sizes = self._extent(table)
+        stacked = {} if steps is None else self._stacked_writes(table, steps)
+        rows = {} if steps is None else self._read_ahead(reads, table, steps)
         state = self._carry(sizes, stacked, rows)
 
-        if steps is not None and (timetable.exact or stacked or rows):
-            state, outputs, live = self._scan(state, rows, stacked, steps, timetable.exact)
+        if steps is not None and (table.exact or stacked or rows):
+            state, outputs, live = self._scan(state, rows, stacked, steps, table.exact)
             for k, output in outputs.items():
-                positions = self._lists[k].positions(timetable, steps)
+                positions = self._lists[k].positions(table, steps)
                 state[k] = self._lists[k].filled(sizes[k], positions, output, live)
         else:
             state = self._while(state, steps)
         for k, size in sizes.items():
             state[k] = replace(state[k], size=size, growable=self._initial[k].growable)
         for k, name in enumerate(self._body.parameters):
-            if timetable.exact and steps is not None and Ref(name) in self._clock.start:
-                state[k] = np.asarray(timetable.values[Ref(name)][steps])
+            if table.exact and steps is not None and Ref(name) in self._counters.start:
+                state[k] = np.asarray(table.values[Ref(name)][steps])
         return [state[k] for k in range(len(self._initial))]
 
     def _reads_by_counter(self, node: Node) -> bool:
         if node.role not in (Role.LIST_READ, Role.SELECT) or node.inputs[0] not in self._scope:
             return False
-        timed = all(map(self._clock.tells, node.inputs[1:]))
-        return timed and not self._clock.tells(Ref(node.name))
+        counted = all(map(self._counters.determine, node.inputs[1:]))
+        return counted and not self._counters.determine(Ref(node.name))
 
     def _indices(self, reads: Sequence[Node]) -> dict[Ref, int | None]:
         """The list indices that the counters give, each with the length that bounds it."""
@@ -142,15 +143,15 @@ class _CompiledLoop:
                 indices[node.operands[1]] = size if isinstance(size, int) else None
         return indices
 
-    def _extent(self, timetable: Timetable) -> tuple[int | None, dict[int, int]]:
+    def _extent(self, table: CounterTable) -> tuple[int | None, dict[int, int]]:
         """The most steps to take, and the final lengths of the lists that it fixes."""
-        bound, limit = timetable.bound, self._evaluator.max_steps
-        sizes = {k: written.size_after(timetable, bound) for k, written in self._lists.items()}
+        bound, limit = table.bound, self._evaluator.max_steps
+        sizes = {k: written.size_after(table, bound) for k, written in self._lists.items()}
         growing = [k for k, size in sizes.items() if size != self._initial[k].size]
-        if growing and not timetable.exact:
+        if growing and not table.exact:
             if limit is not None:
                 for k in growing:
-                    padded = self._lists[k].size_after(timetable, limit)
+                    padded = self._lists[k].size_after(table, limit)
                     sizes[k] = max(self._initial[k].size, limit) if padded is None else padded
                 bound = limit if bound is None else min(bound, limit)
             elif any(self._lists[k].writes for k in growing):
@@ -160,29 +161,29 @@ class _CompiledLoop:
                 )
         return bound, {k: size for k, size in sizes.items() if size is not None}
 
-    def _stacked_writes(self, timetable: Timetable, steps: int) -> dict[int, Node]:
+    def _stacked_writes(self, table: CounterTable, steps: int) -> dict[int, Node]:
         """The writes that can be a scan's outputs: carrying the list would be quadratic."""
         return {
             k: written.writes[0]
             for k, written in self._lists.items()
             if written.writes
             and written.write_only
-            and len(np.unique(written.positions(timetable, steps))) == steps
+            and len(np.unique(written.positions(table, steps))) == steps
         }
 
-    def _read_ahead(self, reads: Sequence[Node], timetable: Timetable, steps: int) -> Scope:
+    def _read_ahead(self, reads: Sequence[Node], table: CounterTable, steps: int) -> Scope:
         """What `reads` give at every step, to be a scan's inputs."""
         rows = {}
-        counters = {ref: timetable.values[ref][:steps] for ref in self._clock.start}
+        counters = {ref: table.values[ref][:steps] for ref in self._counters.start}
         for node in reads:
             source = self._scope[node.operands[0]]
             if node.role is Role.LIST_READ:
-                positions = timetable.values[node.operands[1]][:steps]
+                positions = table.values[node.operands[1]][:steps]
                 rows[Ref(node.name)] = source.gather(positions.reshape(steps))
                 continue
 
             def select(counters: Scope, node: Node = node) -> Tensor:
-                scope = self._scope | self._clock.evaluate(counters, node.operands[1:])
+                scope = self._scope | self._counters.evaluate(counters, node.operands[1:])
                 self._evaluator.run([node], scope)
                 return scope[Ref(node.name)]
 

@@ -44,9 +44,9 @@ class Program:
     """
 
     def __init__(
-        self, sd: GraphStore, outputs: Sequence[SDVariable], nudged: Collection[str] = ()
+        self, sd: GraphStore, outputs: Sequence[SDVariable], offset: Collection[str] = ()
     ) -> None:
-        graph = _with_nudges(sd._export(), nudged)
+        graph = _with_offsets(sd._export(), offset)
         # As in ND4J, a fed array is not compared with its placeholder's shape.
         variables = {
             name: replace(variable, shape=None) for name, variable in graph.variables.items()
@@ -120,11 +120,11 @@ class Program:
         return variable
 
 
-def _nudge(name: str) -> str:
-    return f"{name} (nudge)"
+def _offset_name(name: str) -> str:
+    return f"{name} (offset)"
 
 
-def _with_nudges(graph: SameDiffGraph, names: Collection[str]) -> SameDiffGraph:
+def _with_offsets(graph: SameDiffGraph, names: Collection[str]) -> SameDiffGraph:
     """Adds a placeholder to each of the named results: its gradient at zero is the result's."""
     variables, operations = dict(graph.variables), []
     for operation in graph.operations:
@@ -136,8 +136,12 @@ def _with_nudges(graph: SameDiffGraph, names: Collection[str]) -> SameDiffGraph:
         operations.append(operation)
         for name, value in renamed.items():
             variables[value] = Variable(value, ARRAY, variables[name].dtype)
-            variables[_nudge(name)] = Variable(_nudge(name), PLACEHOLDER, variables[name].dtype)
-            operations.append(Operation(f"{name} (nudged)", "add", (value, _nudge(name)), (name,)))
+            variables[_offset_name(name)] = Variable(
+                _offset_name(name), PLACEHOLDER, variables[name].dtype
+            )
+            operations.append(
+                Operation(f"{name} (shifted)", "add", (value, _offset_name(name)), (name,))
+            )
     return replace(graph, variables=variables, operations=operations)
 
 
@@ -156,7 +160,7 @@ class Gradients:
         self._results = Program(sd, results) if results else None
         self.uses, self.baked = self.program.uses, self.program.baked
         self._arguments = {name: name for v in wanted if (name := v.name()) in self.program.leaves}
-        self._arguments |= {variable.name(): _nudge(variable.name()) for variable in results}
+        self._arguments |= {variable.name(): _offset_name(variable.name()) for variable in results}
         self._compiled = compiled(self.apply)
 
     @property
@@ -172,7 +176,7 @@ class Gradients:
         if self._results is not None:  # only for their shapes, so `jit` drops the work
             values = self._results.apply(arrays, key)
             arrays = arrays | {
-                _nudge(name): jnp.zeros_like(value) for name, value in values.items()
+                _offset_name(name): jnp.zeros_like(value) for name, value in values.items()
             }
 
         def objective(varied: Arrays) -> tuple[Any, Arrays]:

@@ -114,7 +114,7 @@ REDUCTIONS = [
     call("Prod", floats(2, 0, 3), 0),
     call("Mean", ints([-7, 0], [7, 0]), 1),
     call("Sum", ints(100, 100, dtype=np.int8), 0),
-    call("Sum", np.full(4000, 1.0, np.float16), 0, tolerance=0.5),
+    call("Sum", np.full(4000, 1.0, np.float16), 0, tolerance=2**-10),  # one rounding
     call("All", ints(dtype=bool), 0),
     call("EuclideanNorm", normal(3, 4), 1),
     *(

@@ -2,11 +2,14 @@
 
 import pytest
 
+import jaxops
 from tests import corpus
 
 pytestmark = pytest.mark.conformance
 
-CANNOT_BE_TRACED = {"non2d_0A/non2d_0A": "the value of an input is a Tile's count"}
+CANNOT_BE_TRACED = {
+    "non2d_0A/non2d_0A": (jaxops.DynamicShapeError, "the value of an input is a Tile's count")
+}
 
 
 @pytest.mark.parametrize("case", corpus.cases("tf"))

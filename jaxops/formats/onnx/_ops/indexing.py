@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, canonical, check_result, namespace, require
+from jaxops.graph.ir._values import Tensor, array_module, canonical, check_result, require
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._elementwise import cast, is_integer
@@ -34,7 +34,7 @@ def _element_index(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
 
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     index = _element_index(x, indices, axis)
-    xp = namespace(indices)
+    xp = array_module(indices)
     return indexing.gather_nd(x, xp.stack(xp.broadcast_arrays(*index), -1))
 
 

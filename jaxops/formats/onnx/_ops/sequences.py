@@ -9,7 +9,7 @@ from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._lists import TensorList
 from jaxops.graph.ir._nodes import Op, Role, TensorSpec
-from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, array_module
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast
 
@@ -43,7 +43,7 @@ def concatenate(sequence: TensorList, *, axis: int, new_axis: int = 0) -> Tensor
         return (shapes.stack if new_axis else shapes.concatenate)(sequence.elements(), axis)
     x = sequence.stack()
     axis = shapes.axis_index(axis, x.ndim if new_axis else x.ndim - 1)
-    x = namespace(x).moveaxis(x, 0, axis)
+    x = array_module(x).moveaxis(x, 0, axis)
     if new_axis:
         return x
     return x.reshape(*x.shape[:axis], math.prod(x.shape[axis : axis + 2]), *x.shape[axis + 2 :])
@@ -52,7 +52,7 @@ def concatenate(sequence: TensorList, *, axis: int, new_axis: int = 0) -> Tensor
 def split(x: Tensor, split: Tensor = None, *, axis: int = 0, keepdims: int = 1) -> TensorList:
     axis = shapes.axis_index(axis, x.ndim)
     if split is None:
-        stacked = namespace(x).moveaxis(x, axis, 0)
+        stacked = array_module(x).moveaxis(x, axis, 0)
         return TensorList.unstack(shapes.expand_dims(stacked, axis + 1) if keepdims else stacked)
     if split.ndim == 0:
         split = np.diff([*range(0, x.shape[axis], int(split)), x.shape[axis]])

@@ -8,7 +8,7 @@ import numpy as np
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, canonical, is_floating, namespace, narrow
+from jaxops.graph.ir._values import Tensor, array_module, canonical, is_floating, narrow
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._elementwise import cast, select
@@ -36,7 +36,7 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     rows, columns = x.shape
     element = x.dtype if dtype is None else canonical(element_dtype(dtype))
-    return namespace(shape=x.shape).eye(rows, columns, k, element)
+    return array_module(shape=x.shape).eye(rows, columns, k, element)
 
 
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
@@ -114,7 +114,7 @@ def _blocks(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Arguments:
 
 def trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
     rows, columns = x.shape[-2:]
-    xp = namespace(shape=(rows, columns))
+    xp = array_module(shape=(rows, columns))
     diagonal = xp.arange(columns, dtype=np.int32) - xp.arange(rows, dtype=np.int32)[:, None]
     k = 0 if k is None else k.reshape(())
     return select(diagonal >= k if upper else diagonal <= k, x, np.zeros((), x.dtype))

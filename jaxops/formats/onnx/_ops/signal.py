@@ -9,7 +9,7 @@ from jax import lax
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor, check_result, namespace
+from jaxops.graph.ir._values import Tensor, array_module, check_result
 from jaxops.graph.ops._indexing import gather
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._shapes import axis_index, integer, sizes
@@ -46,7 +46,7 @@ def stft(
         integer(length) if length is not None else x.shape[1] if window is None else len(window)
     )
     starts = np.arange(0, x.shape[1] - length + 1, integer(step), dtype=np.int32)
-    xp = namespace(shape=sizes([max(len(starts), 1), length]))
+    xp = array_module(shape=sizes([max(len(starts), 1), length]))
     frames = gather(x, starts[:, None] + xp.arange(length, dtype=np.int32), 1)
     return dft(frames if window is None else frames * window[:, None], onesided=onesided)
 

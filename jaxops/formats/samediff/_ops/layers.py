@@ -19,7 +19,7 @@ from jaxops.formats.samediff._ops.kernel import (
     padded,
 )
 from jaxops.graph.ir._nodes import Role
-from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, check_result
 from jaxops.graph.ops import _layers as shared
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._activations import leaky_relu
@@ -117,7 +117,7 @@ def _multi_head_attention(*inputs: Tensor, i: Ints) -> tuple[Tensor, Tensor]:
 def _upsample(x: Tensor, *, i: Ints) -> Tensor:
     expect_rank("input", x, 4)
     rows, columns, channels_first = padded(i, 1, 1, 0)
-    namespace(x, shape=[x.size, *shapes.sizes([rows, columns])])
+    check_result([x.size, *shapes.sizes([rows, columns])], x.dtype)
     axis = 2 if channels_first else 1
     return jnp.repeat(jnp.repeat(x, rows, axis), columns, axis + 1)
 
@@ -143,7 +143,7 @@ def _draw(number: int, sample: Callable[..., Tensor], t: int) -> Kernel:
         *, t: Floats, properties: dict[str, Any], dtype: np.dtype, draw_key: Callable[[], jax.Array]
     ) -> Tensor:
         shape = shapes.sizes(properties.get("shape", ()))
-        namespace(shape=shape)
+        check_result(shape)
         return sample(draw_key(), shape, dtype, *t)
 
     legacy = (Family.RANDOM, number)

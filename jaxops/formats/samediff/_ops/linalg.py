@@ -18,7 +18,7 @@ from jaxops.formats.samediff._ops.kernel import (
     padded,
 )
 from jaxops.graph.ir._nodes import Role
-from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, array_module, check_result
 from jaxops.graph.ops import _matrices as matrices
 from jaxops.graph.ops._elementwise import cast
 from jaxops.graph.ops._layers import matmul
@@ -87,13 +87,13 @@ def _band_part(a: Tensor, *given: Tensor, i: Ints = ()) -> Tensor:
 
 
 def _matrix_diag(x: Tensor) -> Tensor:
-    namespace(x, shape=[x.size, x.shape[-1]])
+    check_result([x.size, x.shape[-1]], x.dtype)
     return jnp.where(jnp.eye(x.shape[-1], dtype=bool), x[..., None], 0)
 
 
 def _tri(*, i: Ints, dtype: np.dtype) -> Tensor:
     rows, columns, diagonal = padded(i, 0, i[0], 0)
-    return namespace(shape=sizes([rows, columns])).tri(rows, columns, diagonal, dtype)
+    return array_module(shape=sizes([rows, columns])).tri(rows, columns, diagonal, dtype)
 
 
 def _eye(*, i: Ints, dtype: np.dtype) -> Tensor:
@@ -101,7 +101,7 @@ def _eye(*, i: Ints, dtype: np.dtype) -> Tensor:
     rows, *rest = i[1:] if i[0] < 0 else i
     columns, *batch = rest or [rows]
     shape = sizes([*batch, rows, columns])
-    xp = namespace(shape=shape)
+    xp = array_module(shape=shape)
     return xp.broadcast_to(xp.eye(rows, columns, dtype=dtype), shape)
 
 

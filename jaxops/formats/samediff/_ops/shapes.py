@@ -21,10 +21,11 @@ from jaxops.formats.samediff._ops.kernel import (
     padded,
 )
 from jaxops.graph.ir._nodes import Role
-from jaxops.graph.ir._values import Tensor, namespace, require
+from jaxops.graph.ir._values import Tensor, check_result, require
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast, select
+from jaxops.graph.ops._layers import along
 from jaxops.graph.ops._shapes import integer, integers
 from jaxops.graph.ops._tables import (
     Arguments,
@@ -130,7 +131,7 @@ def _linspace(
 ) -> Tensor:
     start, stop, count = bounds or (*t[:2], i[0] if i else properties["length"])
     (count,) = shapes.sizes(count)
-    namespace(shape=[count])
+    check_result([count])
     return jnp.linspace(jnp.reshape(start, ()), jnp.reshape(stop, ()), count, dtype=dtype)
 
 
@@ -168,7 +169,7 @@ def _where(condition: Tensor, *choices: Tensor) -> Tensor:
     if not choices:
         return indexing.nonzero(condition)
     if condition.ndim == 1:  # chooses whole rows
-        condition = condition.reshape(-1, *[1] * (choices[0].ndim - 1))
+        condition = along(condition, 0, max(choices[0].ndim, 1))
     return select(condition, *choices)
 
 

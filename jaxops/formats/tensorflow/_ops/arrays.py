@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import INT32, channel_axis
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, canonical, namespace
+from jaxops.graph.ir._values import Tensor, array_module, canonical
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
@@ -38,7 +38,7 @@ def _broadcast_shapes(first: Tensor, second: Tensor) -> np.ndarray:
 
 
 def _linspace(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
-    xp = namespace(start, stop, shape=shapes.sizes(count))
+    xp = array_module(start, stop, shape=shapes.sizes(count))
     return xp.linspace(start, stop, integer(count), dtype=start.dtype)
 
 

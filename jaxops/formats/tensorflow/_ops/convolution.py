@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import INT64, Integers, channel_axis
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, check_result
 from jaxops.graph.ops import _convolution as convolution
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
@@ -44,7 +44,7 @@ def read_window(
     ksize: Integers = (),
 ) -> Window:
     """From the attributes of these names."""
-    rule = choose("padding", padding, {"SAME": "SAME", "VALID": None, "EXPLICIT": None})
+    same = choose("padding", padding, {"SAME": True, "VALID": False, "EXPLICIT": False})
     size, steps, rates = (
         _spatial(values, data_format, name) if values else ()
         for name, values in {"ksize": ksize, "strides": strides, "dilations": dilations}.items()
@@ -52,7 +52,8 @@ def read_window(
     pairs = list(zip(explicit_paddings[::2], explicit_paddings[1::2]))
     explicit = padding == "EXPLICIT"
     pads = _spatial(pairs, data_format, "explicit_paddings", (0, 0)) if explicit else ()
-    return Window(size, steps, rates, pads, rule and "SAME", channel_axis(data_format) == 1)
+    rule = "SAME" if same else None
+    return Window(size, steps, rates, pads, rule, channel_axis(data_format) == 1)
 
 
 def _convolution(rank: int, groups: str = "implied") -> Row:
@@ -160,7 +161,7 @@ def _patches(
         count = max(-(-(size if same else size - span + 1) // stride), 0)
         extra = max((count - 1) * stride + span - size, 0)
         pairs = [(extra // 2, extra - extra // 2) if k == axis else (0, 0) for k in range(x.ndim)]
-        namespace(x, shape=[max(count, 1), taps])
+        check_result([max(count, 1), taps], x.dtype)
         window = np.arange(count)[:, None] * stride + np.arange(taps) * rate
         x = indexing.gather(shapes.pad(x, pairs, value=np.asarray(fill, x.dtype)), window, axis)
     x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1)

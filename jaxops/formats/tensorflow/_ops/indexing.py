@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import INT32, INT64
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, is_static, namespace, require
+from jaxops.graph.ir._values import Tensor, array_module, check_result, is_static, require
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
@@ -111,7 +111,7 @@ def _stitch(*inputs: Tensor) -> Tensor:
     rows = [part.reshape(at.size, *part.shape[at.ndim :]) for at, part in zip(places, parts)]
     targets = _unwrapped(np.concatenate([require(at, "the indices").ravel() for at in places]))
     count = int(targets.max(initial=-1)) + 1
-    namespace(targets, shape=[count])
+    check_result([count], targets.dtype)
     source = np.full(count, len(targets), INT32)  # a row of zeros, for the gaps
     source[targets] = np.arange(len(targets))
     zeros = np.zeros((1, *rows[0].shape[1:]), rows[0].dtype)
@@ -185,7 +185,7 @@ OPS = {
     "Bucketize": Op(_bucketize),
     "InTopK": Op(_in_top_k),
     "InTopKV2": Op(_in_top_k),
-    "InvertPermutation": Op(lambda order: namespace(order).argsort(order).astype(order.dtype)),
+    "InvertPermutation": Op(lambda order: array_module(order).argsort(order).astype(order.dtype)),
     "ListDiff": Op(_list_diff),
     "LowerBound": Op(partial(_bound, "left")),
     "NthElement": Op(_nth_element),

@@ -9,7 +9,7 @@ from jax import lax
 from jaxops import linalg
 from jaxops.formats.tensorflow._ops._attributes import INT32
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, array_module
 from jaxops.graph.ops import _matrices as matrices
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
@@ -108,7 +108,7 @@ def _diag(
 
 
 def _tensor_diag(x: Tensor) -> Tensor:
-    return namespace(x, shape=x.shape * 2).diag(x.ravel()).reshape(x.shape * 2)
+    return array_module(x, shape=x.shape * 2).diag(x.ravel()).reshape(x.shape * 2)
 
 
 def _from_lower(a: Tensor) -> Tensor:

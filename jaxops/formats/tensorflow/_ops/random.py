@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import FLOAT32, INT32, INT64
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, canonical, namespace
+from jaxops.graph.ir._values import Tensor, canonical, check_result
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast
 from jaxops.graph.ops._layers import along
@@ -25,7 +25,7 @@ _PHILOX = np.asarray(1, INT32)
 
 def _checked(shape: Tensor, dtype: np.dtype) -> tuple[int, ...]:
     shape = shapes.sizes(shape)
-    namespace(np.zeros((), dtype), shape=shape)
+    check_result(shape, np.zeros((), dtype).dtype)
     return shape
 
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxops.formats.tensorflow._ops._attributes import FLOAT32, INT32
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, check_result
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _resize as resize
 from jaxops.graph.ops._choices import choose
@@ -140,7 +140,7 @@ def _crop_and_resize(
     linear = choose("method", method, {"bilinear": True, "nearest": False})
     indexing.check_indices(owners, len(images), negative=False)
     (_, height, rows), (_, width, columns) = _axes(images, size)
-    namespace(boxes, shape=(len(boxes), rows, columns, images.shape[3]))
+    check_result((len(boxes), rows, columns, images.shape[3]), boxes.dtype)
 
     def coordinates(start: Tensor, end: Tensor, old: int, new: int) -> Tensor:
         if new == 1:

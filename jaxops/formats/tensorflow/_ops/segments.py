@@ -10,7 +10,7 @@ import numpy as np
 from jaxops.formats.tensorflow._ops._attributes import INT32, INT64
 from jaxops.formats.tensorflow._ops.indexing import scatter_into
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor, canonical, namespace, require
+from jaxops.graph.ir._values import Tensor, canonical, check_result, require
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast, divide, is_integer
@@ -36,7 +36,7 @@ def _unsorted(kind: str, x: Tensor, ids: Tensor, segments: Tensor) -> Tensor:
     rows = x.reshape(ids.size, *x.shape[ids.ndim :])
     ids = jnp.where(ids < 0, count, ids).ravel()
     shape = (count, *rows.shape[1:])
-    namespace(x, shape=shape)
+    check_result(shape, x.dtype)
     if kind == "prod":
         return _products(rows, ids, count)
     if kind in ("max", "min"):
@@ -75,7 +75,7 @@ def _dense_bincount(
     """A matrix is counted row by row."""
     if binary_output or not weights.size:
         weights = jnp.ones(x.shape, weights.dtype)
-    namespace(weights, shape=(*x.shape[:-1], *shapes.sizes(size)))
+    check_result((*x.shape[:-1], *shapes.sizes(size)), weights.dtype)
     count = partial(_unsorted, "sum", segments=size)
     counts = (jax.vmap(count) if x.ndim == 2 else count)(weights, x)
     return jnp.minimum(counts, 1) if binary_output else counts
@@ -122,7 +122,7 @@ def _fill_empty_rows(
     indices: Tensor, values: Tensor, shape: Tensor, default: Tensor
 ) -> tuple[Tensor, ...]:
     """The new indices and values, which rows were empty, and where each old entry went."""
-    namespace(indices, shape=(shapes.sizes(shape)[0], len(shape)))
+    check_result((shapes.sizes(shape)[0], len(shape)), indices.dtype)
     indexing.check_indices(indices[:, 0], shape[0], negative=False)
     empty = np.bincount(indices[:, 0], minlength=shape[0]) == 0
     added = np.pad(np.argwhere(empty), [(0, 0), (0, len(shape) - 1)])

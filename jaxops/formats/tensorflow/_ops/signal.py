@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import COMPLEX64, FLOAT32
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor, namespace
+from jaxops.graph.ir._values import Tensor, check_result
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast
@@ -24,7 +24,7 @@ def _transform(
 ) -> Tensor:
     """A transform of the last `rank` axes, which are first cut or padded to fit `lengths`."""
     shape = x.shape[-rank:] if lengths is None else shapes.sizes(lengths)
-    namespace(x, shape=(*x.shape[:-rank], *shape))
+    check_result((*x.shape[:-rank], *shape), x.dtype)
     result = getattr(jnp.fft, name)(x, shape, range(-rank, 0))
     return cast(result, Treal if name == "irfftn" else Tcomplex)
 
@@ -34,7 +34,7 @@ def _spectrogram(
 ) -> Tensor:
     """From (samples, channels) to (channels, frames, bins), through a periodic Hann window."""
     count = max((len(samples) - window_size) // stride + 1, 0)
-    namespace(samples, shape=(max(count, 1), window_size))
+    check_result((max(count, 1), window_size), samples.dtype)
     taps = np.arange(window_size)
     frames = indexing.gather(samples.T, np.arange(count)[:, None] * stride + taps, 1)
     window = (0.5 - 0.5 * np.cos(2 * np.pi * taps / window_size)).astype(samples.dtype)
@@ -62,7 +62,7 @@ def _mfcc(
     dct_coefficient_count: int = 13,
 ) -> Tensor:
     bins, channels = power.shape[-1], filterbank_channel_count
-    namespace(power, shape=(channels, max(bins, dct_coefficient_count)))
+    check_result((channels, max(bins, dct_coefficient_count)), power.dtype)
     band = lower_frequency_limit, upper_frequency_limit
     weights = _mel_weights(bins, shapes.integer(rate), *band, channels).astype(power.dtype)
     angles = (

@@ -19,7 +19,7 @@ from jaxops.graph.run._evaluate import Evaluator
 _LONGEST_SCAN = 2**20
 
 
-class Timetable(NamedTuple):
+class CounterTable(NamedTuple):
     """What a loop's counters will do.
 
     Attributes:
@@ -33,7 +33,7 @@ class Timetable(NamedTuple):
     values: dict[Ref, np.ndarray]
 
 
-class Clock:
+class Counters:
     """Finds the carried integers that follow from static values alone, and runs them ahead.
 
     Args:
@@ -54,24 +54,24 @@ class Clock:
         self._updates = dict(zip(map(Ref, body.parameters), body.results))
         self.start = {ref: v for ref, v in zip(self._updates, initial) if _is_counter(v)}
         while True:
-            self._timed = self._follow_counters()
-            kept = {ref: v for ref, v in self.start.items() if self.tells(self._updates[ref])}
+            self._counted = self._follow_counters()
+            kept = {ref: v for ref, v in self.start.items() if self.determine(self._updates[ref])}
             if len(kept) == len(self.start):
                 break
             self.start = kept
         self._terms = _conjuncts(condition)
 
     def _follow_counters(self) -> set[str]:
-        timed = {ref.node for ref in self.start}
+        counted = {ref.node for ref in self.start}
         for node in self._nodes:
             pure = not node.graphs and node.role is not Role.RANDOM
-            if pure and all(ref.node in timed or ref in self._static for ref in node.operands):
-                timed.add(node.name)
-        return timed
+            if pure and all(ref.node in counted or ref in self._static for ref in node.operands):
+                counted.add(node.name)
+        return counted
 
-    def tells(self, ref: Ref | None) -> bool:
+    def determine(self, ref: Ref | None) -> bool:
         """Whether the counters alone give the value of `ref` at every step."""
-        return ref is None or ref.node in self._timed or ref in self._static
+        return ref is None or ref.node in self._counted or ref in self._static
 
     def evaluate(self, counters: Scope, refs: Iterable[Ref]) -> Scope:
         """A scope that holds `refs` as they are when the counters have these values."""
@@ -79,22 +79,22 @@ class Clock:
         self._evaluator.run(ancestors(self._nodes, (ref.node for ref in refs)), scope)
         return scope
 
-    def run_ahead(self, indices: dict[Ref, int | None], at_least: int) -> Timetable:
+    def tabulate(self, indices: dict[Ref, int | None], at_least: int) -> CounterTable:
         """Counts the steps, and tabulates no fewer than `at_least`.
 
         Args:
             indices: List indices to tabulate, each with the length that it must stay under, if any.
         """
-        terms = [ref for ref in self._terms if self.tells(ref)]
+        terms = [ref for ref in self._terms if self.determine(ref)]
         exact = len(terms) == len(self._terms)
         # When values end the loop, it still cannot run off the end of a list.
         ends = {} if exact else {ref: size for ref, size in indices.items() if size is not None}
         counting = any(ref not in self._static for ref in (*terms, *ends))
         if not counting and not at_least:
-            return Timetable(None, exact, {})
+            return CounterTable(None, exact, {})
         watched = [*self.start, *indices]
 
-        def tick(counters: Scope) -> tuple[Tensor, Scope, Scope]:
+        def take_step(counters: Scope) -> tuple[Tensor, Scope, Scope]:
             scope = self.evaluate(
                 counters, [*terms, *watched, *(self._updates[r] for r in counters)]
             )
@@ -108,8 +108,8 @@ class Clock:
 
         longest = max(at_least, _LONGEST_SCAN if counting else 0)
         with outside_the_trace():
-            steps, values = _tabulate(tick, self.start, at_least, longest)
-        return Timetable(steps if steps <= longest else None, exact, values)
+            steps, values = _tabulate(take_step, self.start, at_least, longest)
+        return CounterTable(steps if steps <= longest else None, exact, values)
 
 
 def _is_counter(value: Any) -> bool:
@@ -124,9 +124,12 @@ def _conjuncts(condition: Graph) -> list[Ref]:
 
 
 def _tabulate(
-    tick: Callable[[Scope], tuple[Tensor, Scope, Scope]], start: Scope, shortest: int, longest: int
+    take_step: Callable[[Scope], tuple[Tensor, Scope, Scope]],
+    start: Scope,
+    shortest: int,
+    longest: int,
 ) -> tuple[int, dict[Ref, np.ndarray]]:
-    """The first step at which `tick` says stop, or `longest + 1`, and its rows up to there."""
+    """The first step at which `take_step` says stop, or `longest + 1`, and its rows up to there."""
     never = longest + 1
 
     def unfinished(state: tuple[Any, ...]) -> Tensor:
@@ -135,13 +138,13 @@ def _tabulate(
 
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
         step, stop, counters, table = state
-        going, counters, row = tick(counters)
+        going, counters, row = take_step(counters)
         table = {ref: column.at[step].set(row[ref]) for ref, column in table.items()}
         return step + 1, jnp.where(going, stop, jnp.minimum(stop, step)), counters, table
 
     @jax.jit
     def run(start: Scope) -> tuple[Any, ...]:
-        row = jax.eval_shape(tick, start)[2]
+        row = jax.eval_shape(take_step, start)[2]
         table = {ref: jnp.zeros((never, *like.shape), like.dtype) for ref, like in row.items()}
         return lax.while_loop(unfinished, advance, (np.int32(0), np.int32(never), start, table))
 
