@@ -83,3 +83,10 @@ def test_one_layer_is_the_same_ops_in_every_format(tmp_path):
 def test_attributes_that_cannot_be_translated_are_reported_on_loading(tmp_path):
     with pytest.raises(jaxops.ModelError, match=r"Node 'y' \('Conv'\).*auto_pad.*'ALL'"):
         in_onnx(tmp_path, 'y = Conv<auto_pad = "ALL">(x, w)', w=normal(1, 1, 1))
+
+
+def test_a_graph_built_in_memory_takes_ops_too():
+    sd = SameDiff.create()
+    sd.math().tanh("y", sd.placeHolder("x", DataType.FLOAT, 2))
+    model = sd.toModel(ops={"tanh": lambda x: 3 * x})
+    np.testing.assert_array_equal(model(np.float32([1, 2]))["y"], [3, 6])

@@ -158,7 +158,7 @@ class SameDiff(BaseOps, Runner):
         names = [
             self._find(v).name() for v in spread([*outputs, *listed(options.pop("outputs", None))])
         ]
-        source = to_source(_storage.export(self, with_updater=True), options.get("ops") or ())
+        source = to_source(_storage.export(self, with_updater=True), options.pop("ops", None))
         return build_model(source, outputs=names or None, **{"limits": self._limits, **options})
 
     def save(self, file: str | os.PathLike[str], saveUpdaterState: bool = False) -> None:
