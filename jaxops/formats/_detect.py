@@ -27,10 +27,10 @@ _IMPOSTORS = {
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": "is a compressed archive. Unpack it first.",
     rb"GGUF": "is a GGUF file, with weights but no graph. Export the model to ONNX.",
     rb"\xff\xfe|\xfe\xff": "is text in UTF-16. If it is a graph, save it as UTF-8.",
-    rb'\s*(ir_version\s*:|<\s*ir_version|\{\s*"ir_?[vV]ersion")': (
+    rb'\s*(<?\s*ir_version\s*:|\{\s*"ir_?[vV]ersion")': (
         'is an ONNX model in text. Convert it with `onnx.save(onnx.load(path), "model.onnx")`.'
     ),
-    rb'\s*\{\s*"': (
+    rb'\s*\{\s*"[\w-]+"\s*:': (
         "is JSON, as a model's configuration or a TensorFlow.js model is. Load a SavedModel, a "
         "frozen graph or an ONNX file."
     ),

@@ -37,6 +37,7 @@ MISTAKES = {
     "GGUF": b"GGUF\3" + bytes(99),
     "UTF-16": "node {}".encode("utf-16"),
     "ONNX model in text": b"ir_version: 8\ngraph {}",
+    "ONNX tensor": b"\x08\x02\x10\x01\x42\x01x\x4a\x08" + bytes(8),
     "JSON": b'{"format": "graph-model"}',
     "TensorFlow Lite": b"\x1c\0\0\0TFL3" + bytes(99),
 }
@@ -63,6 +64,15 @@ def test_a_folder_that_is_no_model_is_described(file, message, tmp_path):
     (tmp_path / file).touch()
     with pytest.raises(jaxops.ModelError, match=message):
         jaxops.load(tmp_path)
+
+
+def test_a_binary_graph_may_begin_as_json_does(graph, tmp_path):
+    graph.output("y", graph.placeholder("x" * 34) + 1.0)
+    node = graph.node("x" * 34)
+    node.attr["_note"].s = b""
+    node.attr["_note"].s = bytes(ord("{") - node.ByteSize())
+    assert graph.save(tmp_path / "model.pb").read_bytes().startswith(b'\n{\n"')
+    assert jaxops.load(tmp_path / "model.pb")(1.0)["y:0"] == 2
 
 
 def test_a_missing_file(tmp_path):

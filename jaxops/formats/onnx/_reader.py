@@ -1,11 +1,12 @@
 """Reads an ONNX file."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from jaxops.formats.onnx import _control
 from jaxops.formats.onnx._builder import Builder, Scope, opsets_of
@@ -62,14 +63,23 @@ def read(path: Path, *, signature: str | None, overrides: Overrides, limits: Lim
 
 
 def _parse(path: Path) -> ModelProto:
+    data = path.read_bytes()
     try:
-        model = ModelProto.FromString(path.read_bytes())
+        model = ModelProto.FromString(data)
+        if model.HasField("graph"):
+            return model
+        cause = "it holds no graph"
     except DecodeError as error:
         if "depth" in str(error).lower():
             cause = "its graphs are nested deeper than protobuf can read, which is about 32 levels"
         else:
             cause = "it is damaged or cut short"
-        raise ModelError(f"Cannot read {str(path)!r} as an ONNX model: {cause}.") from error
-    if not model.HasField("graph"):
-        raise ModelError(f"Cannot read {str(path)!r} as an ONNX model: it holds no graph.")
-    return model
+    if _is_tensor(data):
+        cause = "it is an ONNX tensor, as the test data beside a model are. Load the .onnx file"
+    raise ModelError(f"Cannot read {str(path)!r} as an ONNX model: {cause}.")
+
+
+def _is_tensor(data: bytes) -> bool:
+    with suppress(DecodeError):
+        return TensorProto.FromString(data).data_type != TensorProto.UNDEFINED
+    return False
