@@ -1,0 +1,1 @@
+"""Loops of any length that every transformation applies to."""

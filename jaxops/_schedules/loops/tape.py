@@ -1,0 +1,143 @@
+"""Undoes a stretch of steps: runs them once, keeping what their pullbacks read, and then goes back.
+
+The pullback is JAX's. This only chooses which of its equations run in which of the two passes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxops._schedules.linear_map import Arrays
+from jaxops._schedules.loops.buffers import READS, InPlace
+from jaxops._schedules.loops.sweep import load, new_stack, store
+from jaxops._schedules.program import Program, Values, size, variables, zeros
+
+_CHEAP = {
+    *("add", "sub", "mul", "div", "neg", "square", "integer_pow", "one_minus_square", "max", "min"),
+    *("lt", "le", "gt", "ge", "eq", "ne", "select_n", "convert_element_type", "pvary"),
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose"),
+}
+STATES_PER_STEP = 4  # the most that a step may tape. Above it, the pullback computes it again.
+
+
+class Tape:
+    """Both passes, for a `reverse` that takes a step's number, its state and the adjoint after it.
+
+    `reverse` gives the next state, the weights' cotangents and the adjoint before the step.
+    """
+
+    def __init__(
+        self,
+        reverse: Callable[..., Any],
+        state: list[Any],
+        adjoint: Arrays,
+        gap: int,
+        checkpoints: int,
+    ) -> None:
+        program = Program.of(reverse, jnp.int32(0), state, adjoint).inlined().pruned()
+        self._program, self._eqns = program, program.jaxpr.eqns
+        self._structure = jax.tree.structure(state)
+        self._number, *inputs = program.inputs
+        count = self._structure.num_leaves
+        self._state, self._adjoint = inputs[:count], inputs[count:]
+        following, self._weights, self._earlier = program.structure.unflatten(program.jaxpr.outvars)
+        self._following = jax.tree.leaves(following)
+        self._varying, self._late = self._downstream(self._state), self._downstream(self._adjoint)
+
+        limit = STATES_PER_STEP * size(self._state)
+        self._saved = self._choose(self._is_cheap)
+        if size(self._saved) > limit:
+            self._saved = self._choose(lambda eqn: not self._reads_a_row(eqn))
+        if size(self._saved) > limit or any(map(_must_run, self._eqns)):
+            self._saved = self._state
+        # The gap is longer than usual only where a step is expected to tape little.
+        room = max(limit, 1) * (checkpoints // 2) // max(size(self._saved), 1)
+        self.length = max(min(gap, room), 1)
+
+    def blank(self) -> Arrays:
+        return new_stack([zeros(var.aval) for var in self._saved], self.length)
+
+    def advance(self, number: jax.Array, state: Any) -> Any:
+        return self._forward(number, state, [])[0]
+
+    def undo(self, start: jax.Array, end: jax.Array, state: Any, adjoint: Any) -> Any:
+        """The adjoint is the weights' totals, the state's cotangents and the tape's memory."""
+        totals, cotangents, tape = adjoint
+
+        def fill(number: jax.Array, carry: Any) -> Any:
+            state, saved = self._forward(number, carry[0], self._saved)
+            return state, store(carry[1], number - start, saved)
+
+        def back(carry: Any) -> Any:
+            number = carry[0] - 1
+            return number, *self._backward(number, load(tape, number - start), *carry[1:])
+
+        _, tape = lax.fori_loop(start, end, fill, (state, tape))
+        _, *adjoint = lax.while_loop(lambda c: c[0] > start, back, (end, totals, cotangents))
+        return *adjoint, tape
+
+    def _forward(self, number: jax.Array, state: Any, saved: list[Any]) -> tuple[Any, Arrays]:
+        values = self._values(number, self._state, jax.tree.leaves(state))
+        InPlace(self._needed(self._following + saved, values), values, number).run()
+        following = self._structure.unflatten([values.read(atom) for atom in self._following])
+        return following, [values[var] for var in saved]
+
+    def _backward(self, number: jax.Array, saved: Arrays, totals: Arrays, after: Arrays) -> Any:
+        values = self._values(number, self._saved + self._adjoint, saved + after)
+        step = InPlace(self._needed(self._weights + self._earlier, values), values, number)
+        step.run()
+        totals = [step.add(total, atom) for total, atom in zip(totals, self._weights)]
+        return totals, [values.read(atom) for atom in self._earlier]
+
+    def _values(self, number: jax.Array, names: list[Any], values: Arrays) -> Values:
+        captured = zip(self._program.jaxpr.invars, self._program.captured)
+        return Values([*captured, (self._number, number), *zip(names, values)])
+
+    def _needed(self, atoms: list[Any], known: Values) -> list[JaxprEqn]:
+        """The equations that lead from the known values to these."""
+        wanted, eqns = set(variables(atoms)).difference(known), []
+        early = bool(self._adjoint) and self._adjoint[0] not in known
+        for eqn in reversed(self._eqns):
+            if early and eqn in self._late:
+                continue
+            if _must_run(eqn) or not wanted.isdisjoint(eqn.outvars):
+                eqns.append(eqn)
+                wanted.update(var for var in variables(eqn.invars) if var not in known)
+        return eqns[::-1]
+
+    def _downstream(self, sources: list[Any]) -> set[Any]:
+        """The variables and equations that depend on these."""
+        reached = set(sources)
+        for eqn in self._eqns:
+            if not reached.isdisjoint(variables(eqn.invars)):
+                refs = [v for v in variables(eqn.invars) if isinstance(v.aval, jax.ref.AbstractRef)]
+                reached.update([eqn, *eqn.outvars, *refs])
+        return reached
+
+    def _choose(self, repeats: Callable[[JaxprEqn], bool]) -> list[Any]:
+        """What to tape, if the backward pass runs again the equations that `repeats` accepts."""
+        wanted, saved = set(variables(self._weights + self._earlier)), []
+        for eqn in reversed(self._eqns):
+            if results := [var for var in eqn.outvars if var in wanted]:
+                if eqn in self._late or eqn not in self._varying or repeats(eqn):
+                    wanted.update(variables(eqn.invars))
+                else:
+                    saved += results
+        return saved + [var for var in self._state if var in wanted]
+
+    def _is_cheap(self, eqn: JaxprEqn) -> bool:
+        sources = [var for var in set(variables(eqn.invars)) if var in self._varying]
+        return eqn.primitive.name in _CHEAP and size(sources) <= size(eqn.outvars)
+
+    def _reads_a_row(self, eqn: JaxprEqn) -> bool:
+        buffers = variables(eqn.invars[:1]) if eqn.primitive.name in READS else []
+        return not self._varying.isdisjoint(buffers)
+
+
+def _must_run(eqn: JaxprEqn) -> bool:
+    """Whether it has an effect. JAX also lists among those the named axes that it uses."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
