@@ -82,30 +82,46 @@ def _reduce(
 @functools.partial(jax.jit, static_argnums=1)
 def _max_pool(x: jax.Array, window: Window) -> jax.Array:
     lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -math.inf
-    if max(window.dilation) == 1 and x.dtype == jnp.float32:
+    if jnp.issubdtype(x.dtype, jnp.integer):
         return _reduce(x, lowest, lax.max, window)
-    # JAX differentiates a window's maximum only without dilation, and not twice in every dtype.
-    taps = (values for _, values in window.taps(window.pad(x, lowest)))
-    return functools.reduce(
-        lambda best, tap: jnp.where((tap > best) | jnp.isnan(tap), tap, best), taps
-    )
+    # JAX differentiates a window's maximum only without dilation, and twice only in float32.
+    wide, dtype = widen(x)
+    if max(window.dilation) == 1 and wide.dtype == jnp.float32:
+        return _reduce(wide, lowest, lax.max, window).astype(dtype)
+    # An axis at a time takes far fewer slices. From the last, so that a tie goes to the first.
+    x = window.pad(x, lowest)
+    axes = zip(window.spatial(tuple(range(x.ndim))), window.size, window.strides, window.dilation)
+    for axis, size, stride, dilation in reversed(list(axes)):
+        reach = x.shape[axis] - (size - 1) * dilation
+        starts = range(0, size * dilation, dilation)
+        x = functools.reduce(
+            _larger, (lax.slice_in_dim(x, k, k + reach, stride, axis) for k in starts)
+        )
+    return x
+
+
+def _larger(best: jax.Array, tap: jax.Array) -> jax.Array:
+    return jnp.where((tap > best) | jnp.isnan(tap), tap, best)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _avg_pool(x: jax.Array, window: Window, count_padding: bool) -> jax.Array:
     x, dtype = widen(x)
-    counts = np.asarray(math.prod(window.size))
-    if not count_padding and np.any(window.padding):
-        counts = functools.reduce(np.multiply.outer, _taps_inside(window, window.spatial(x.shape)))
-        counts = np.maximum(counts, 1).reshape(window.full(1, counts.shape, 1))
-    return (_reduce(x, 0, lax.add, window) / counts.astype(x.dtype)).astype(dtype)
+    sums = _reduce(x, 0, lax.add, window)
+    if count_padding or all(pads == (0, 0) for pads in window.padding):
+        return (sums / math.prod(window.size)).astype(dtype)
+    inside = _taps_inside(window, window.spatial(x.shape), window.spatial(sums.shape))
+    counts = jnp.maximum(functools.reduce(functools.partial(jnp.tensordot, axes=0), inside), 1)
+    return (sums / counts.reshape(window.full(1, counts.shape, 1)).astype(x.dtype)).astype(dtype)
 
 
-def _taps_inside(window: Window, spatial: tuple[int, ...]) -> list[np.ndarray]:
+def _taps_inside(
+    window: Window, spatial: tuple[int, ...], outputs: tuple[int, ...]
+) -> list[jax.Array]:
     """For each axis, how many taps miss the padding at each output position."""
     counts = []
-    for axis, outputs in enumerate(window.output_size(spatial)):
-        starts = np.arange(outputs) * window.strides[axis] - window.padding[axis][0]
-        taps = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
-        counts.append(((taps >= 0) & (taps < spatial[axis])).sum(1))
+    for axis, size in enumerate(spatial):
+        starts = jnp.arange(outputs[axis]) * window.strides[axis] - window.padding[axis][0]
+        taps = starts[:, None] + jnp.arange(window.size[axis])[None] * window.dilation[axis]
+        counts.append(((taps >= 0) & (taps < size)).sum(1))
     return counts

@@ -40,8 +40,39 @@ def _total(*biases: Any) -> jax.Array | None:
     return sum(given[1:], given[0]) if given else None
 
 
-def _joined(params: Mapping[str, Any], layers: Sequence[str], member: str) -> jax.Array:
-    return jnp.concatenate([params[layer][member] for layer in layers], axis=-1)
+def _flax_layers(check: Check, cell: Any, *layouts: Sequence[str]) -> list[Any]:
+    """The dense layers of a Flax cell, by the first list of names that it has.
+
+    `cell` is Linen's parameters, or an NNX cell or its state.
+    """
+    if isinstance(cell, Mapping):
+        cell = cell.get("params", cell)
+    for names in layouts:
+        layers = [_member(cell, name) for name in names]
+        if all(_member(layer, "kernel") is not None for layer in layers):
+            return layers
+    got = f"the keys {list(cell)}" if isinstance(cell, Mapping) else type(cell).__name__
+    needed = " or ".join(f"[{', '.join(names)}]" for names in layouts)
+    check.fail("params", f"a Flax cell with the layers {needed}", got)
+
+
+def _member(node: Any, name: str) -> Any:
+    return node.get(name) if isinstance(node, Mapping) else getattr(node, name, None)
+
+
+def _joined(layers: Sequence[Any], name: str) -> jax.Array:
+    """One array of each layer, side by side. Indexing takes it out of an NNX variable."""
+    return jnp.concatenate([_member(layer, name)[...] for layer in layers], axis=-1)
+
+
+def _check_gates(check: Check, weights: jax.Array, gates: int) -> None:
+    """NNX names the layers of all its packed cells alike, so only their shapes tell them apart."""
+    if weights.shape[-1] != gates * weights.shape[-2]:
+        needed = f"a cell whose recurrent kernel is (units, {gates} * units)"
+        check.fail("params", needed, weights.shape, "Is it another kind of cell?")
+
+
+_PACKED = ("dense_i", "dense_h")
 
 
 class LSTMWeights(NamedTuple):
@@ -90,15 +121,19 @@ class LSTMWeights(NamedTuple):
         return cls(*jax.tree.map(jnp.asarray, (kernel, recurrent_kernel, bias)))
 
     @classmethod
-    def from_flax(cls, params: Mapping[str, Any]) -> Self:
-        """From the parameters of Flax Linen's `LSTMCell` or `OptimizedLSTMCell`."""
-        params = params.get("params", params)
-        inputs, hidden = ([side + gate for gate in "ifgo"] for side in "ih")
-        return cls(
-            _joined(params, inputs, "kernel"),
-            _joined(params, hidden, "kernel"),
-            _joined(params, hidden, "bias"),
-        )
+    def from_flax(cls, params: Any) -> Self:
+        """From Flax's `LSTMCell` or `OptimizedLSTMCell`.
+
+        Args:
+            params: Linen's parameters, or an NNX cell or its state.
+        """
+        check = Check("LSTMWeights.from_flax")
+        linen = [side + gate for side in "ih" for gate in "ifgo"]
+        nnx = ["if_" if name == "if" else name for name in linen]
+        layers = _flax_layers(check, params, linen, nnx, _PACKED)
+        inputs, hidden = layers[: len(layers) // 2], layers[len(layers) // 2 :]
+        _check_gates(check, recurrent := _joined(hidden, "kernel"), 4)
+        return cls(_joined(inputs, "kernel"), recurrent, _joined(hidden, "bias"))
 
     @classmethod
     def from_packed(
@@ -167,17 +202,18 @@ class GRUWeights(NamedTuple):
         return cls._make([kernel, recurrent, *biases, None, None][:4])
 
     @classmethod
-    def from_flax(cls, params: Mapping[str, Any]) -> Self:
-        """From the parameters of Flax Linen's `GRUCell`."""
-        params = params.get("params", params)
-        inputs, hidden = ([side + gate for gate in "rzn"] for side in "ih")
-        candidate = jnp.asarray(params["hn"]["bias"])
-        return cls(
-            _joined(params, inputs, "kernel"),
-            _joined(params, hidden, "kernel"),
-            _joined(params, inputs, "bias"),
-            jnp.pad(candidate, (2 * len(candidate), 0)),
-        )
+    def from_flax(cls, params: Any) -> Self:
+        """From Flax's `GRUCell`: Linen's parameters, or an NNX cell or its state."""
+        check = Check("GRUWeights.from_flax")
+        linen = [side + gate for side in "ih" for gate in "rzn"]
+        layers = _flax_layers(check, params, linen, _PACKED)
+        inputs, hidden = layers[: len(layers) // 2], layers[len(layers) // 2 :]
+        _check_gates(check, recurrent := _joined(hidden, "kernel"), 3)
+        weights = cls(_joined(inputs, "kernel"), recurrent, _joined(inputs, "bias"))
+        if len(hidden) == 1:  # NNX has no recurrent bias, and Linen only the candidate's
+            return weights
+        candidate = _joined(hidden[2:], "bias")
+        return weights._replace(recurrent_bias=jnp.pad(candidate, (2 * len(candidate), 0)))
 
     @classmethod
     def from_packed(
@@ -223,6 +259,16 @@ class RNNWeights(NamedTuple):
     ) -> Self:
         """Fresh weights: Glorot-uniform and orthogonal, with a zero bias."""
         return cls(*_draw(key, inputs, units, 1, dtype))
+
+    @classmethod
+    def from_flax(cls, params: Any) -> Self:
+        """From Flax's `SimpleCell`: Linen's parameters, or an NNX cell or its state."""
+        check = Check("RNNWeights.from_flax")
+        if getattr(params, "residual", False):
+            check.fail("params", "a cell without a residual connection", "residual=True")
+        inputs, hidden = _flax_layers(check, params, ("i", "h"), _PACKED)
+        _check_gates(check, recurrent := _joined([hidden], "kernel"), 1)
+        return cls(_joined([inputs], "kernel"), recurrent, _joined([inputs], "bias"))
 
 
 class SRUWeights(NamedTuple):
