@@ -47,13 +47,13 @@ def _flax_layers(check: Check, cell: Any, *layouts: Sequence[str]) -> list[Any]:
     """
     if isinstance(cell, Mapping):
         cell = cell.get("params", cell)
-    for names in layouts:
-        layers = [_member(cell, name) for name in names]
-        if all(_member(layer, "kernel") is not None for layer in layers):
-            return layers
-    got = f"the keys {list(cell)}" if isinstance(cell, Mapping) else type(cell).__name__
-    needed = " or ".join(f"[{', '.join(names)}]" for names in layouts)
-    check.fail("params", f"a Flax cell with the layers {needed}", got)
+    candidates = ([_member(cell, name) for name in names] for names in layouts)
+    found = [c for c in candidates if all(_member(layer, "kernel") is not None for layer in c)]
+    if not found:
+        got = f"the keys {list(cell)}" if isinstance(cell, Mapping) else type(cell).__name__
+        needed = " or ".join(f"[{', '.join(names)}]" for names in layouts)
+        check.fail("params", f"a Flax cell with the layers {needed}", got)
+    return found[0]
 
 
 def _member(node: Any, name: str) -> Any:

@@ -164,10 +164,20 @@ def nested(s):
 
 
 PARTS = {
-    part.__name__: part
-    for part in (unused, constant, clock, delayed, integers, buffer, collective, custom_jvp)
-    + (custom_vjp, check, callbacks, ref, branch, nested)
-} | {
+    "unused": unused,
+    "constant": constant,
+    "clock": clock,
+    "delayed": delayed,
+    "integers": integers,
+    "buffer": buffer,
+    "collective": collective,
+    "custom_jvp": custom_jvp,
+    "custom_vjp": custom_vjp,
+    "check": check,
+    "callbacks": callbacks,
+    "ref": ref,
+    "branch": branch,
+    "nested": nested,
     "threefry": _draws(lambda: jax.random.key(1)),
     "raw key": _draws(lambda: jax.random.PRNGKey(1)),
     "rbg": _draws(lambda: jax.random.key(1, impl="rbg")),
@@ -288,14 +298,21 @@ def evaluate(case, loop):
 
 
 def compare(case):
-    """Whether the scan runs. If it does, the loop must agree with it."""
+    """Whether JAX allows the case. If it does, the loop must agree with the scan."""
     try:
         expected = evaluate(case, by_scan)
     except Exception:  # JAX refuses a stack in many ways
         return False
     if not np.isfinite(expected):
         return False
-    assert_close(evaluate(case, case.loop), expected, 5e-4)
+    try:
+        actual = evaluate(case, case.loop)
+    except NotImplementedError as error:
+        # JAX cannot differentiate any `while` that is under both, as the manual says.
+        if {"checkify", "checkpoint"} <= set(case.stack) and "NoDCEEffect" in str(error):
+            return False
+        raise
+    assert_close(actual, expected, 5e-4)
     return True
 
 
@@ -311,7 +328,7 @@ def main(start, stop):
             print(seed, generate(seed), repr(error)[:300], flush=True)
         if seed % 20 == 19:
             jax.clear_caches()
-    print(f"{compared} agree, {failed} do not, and the scan refuses the rest")
+    print(f"{compared} agree, {failed} do not, and JAX refuses the rest")
     return failed
 
 

@@ -50,6 +50,7 @@ def run_body(
 
     def caller(program: Program) -> Callable[..., Any]:
         slots = [(position(value), _is_ref(value)) for value in program.captured]
+        program = program._replace(captured=[])  # the loop outlives this trace
 
         def call(values: list[Any], constants: list[Any], state: Arrays) -> tuple[Any, Arrays]:
             fresh = [jax.new_ref(value) for value in state[count:]]

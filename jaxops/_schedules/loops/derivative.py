@@ -17,7 +17,7 @@ from jaxops._schedules.loops.forward import Loop, Result, iterate, record
 from jaxops._schedules.loops.sweep import Plan
 from jaxops._schedules.loops.tangent import Point, Tangent
 from jaxops._schedules.loops.tape import STATES_PER_STEP
-from jaxops._schedules.program import Program
+from jaxops._schedules.program import Program, zeros
 from jaxops._tracing import Partition, perturbed
 
 
@@ -85,27 +85,28 @@ def _differentiate(
         return following, list(compress(outputs, moving_outputs))
 
     plan = _plan(loop, outer, linearized(step, moving, weights, fixed, state), primal, len(state))
+    extra, primal = primal.captured, primal._replace(captured=[])
     again = loop._replace(
         going=lambda k, captured, state: going(k, captured[1], state),
         step=lambda k, captured, state: primal.call(
             captured[0], k, *parts.split(captured[1]), state
         ),
     )
-    result, stack = _record(again, plan, (primal.captured, captured), state)
-    zeros = _zeros(result)
+    result, stack = _record(again, plan, (extra, captured), state)
+    still = _zeros(result)
     if not any(moving + moving_outputs):
-        return result, stack, zeros
+        return result, stack, still
 
     tangent, point = Tangent(loop, run, step, tuple(moving), plan).in_step_across_devices(
         Point(result.steps, weights, fixed, state, stack)
     )
     directions = [
-        given if perturbed(given) else jnp.zeros_like(leaf)
+        given if perturbed(given) else zeros(jax.typeof(leaf))
         for given, leaf in compress(zip(tangents[1], state), moving)
     ]
     moved = iter(tangent(point, parts.split(tangents[0])[0] + directions))
-    last = merge(moving, moved, zeros.state)
-    return result, stack, Result(zeros.steps, last, merge(moving_outputs, moved, zeros.outputs))
+    last = merge(moving, moved, still.state)
+    return result, stack, Result(still.steps, last, merge(moving_outputs, moved, still.outputs))
 
 
 def _plan(loop: Loop, outer: Plan | None, linear: Program, primal: Program, leaves: int) -> Plan:

@@ -43,14 +43,13 @@ class Result(NamedTuple):
 
 class _Carry(NamedTuple):
     number: jax.Array  # the same in every row
-    more: jax.Array  # whether any row is live
     live: jax.Array
     result: Result
 
 
 def iterate(loop: Loop, captured: Any, state: Arrays) -> Result:
     start, advance = _prepare(loop, captured, state)
-    return lax.while_loop(lambda carry: carry.more, advance, start).result
+    return lax.while_loop(partial(_any_live, loop), advance, start).result
 
 
 def record(loop: Loop, plan: Plan, captured: Any, state: Arrays) -> tuple[Result, list[Any]]:
@@ -64,11 +63,19 @@ def record(loop: Loop, plan: Plan, captured: Any, state: Arrays) -> tuple[Result
         slot = jnp.minimum(carry.number // plan.gap, plan.recorded)
         stack = store(stack, slot, plan.stored(carry.result.state))
         end = carry.number + plan.gap
-        return lax.while_loop(lambda c: c.more & (c.number < end), advance, carry), stack
+        return lax.while_loop(
+            lambda c: _any_live(loop, c) & (c.number < end), advance, carry
+        ), stack
 
     stack = new_stack(plan.stored(state), plan.slots)
-    carry, stack = lax.while_loop(lambda both: both[0].more, stretch, (start, stack))
+    carry, stack = lax.while_loop(lambda both: _any_live(loop, both[0]), stretch, (start, stack))
     return carry.result, stack
+
+
+def _any_live(loop: Loop, carry: _Carry) -> jax.Array:
+    if loop.coupled and (devices := devices_of(carry.live)):  # all must join each collective
+        return lax.pmax(any_row(carry.live).astype(jnp.int32), devices) > 0
+    return any_row(carry.live)
 
 
 def _prepare(loop: Loop, captured: Any, state: Arrays) -> tuple[_Carry, Callable[[_Carry], _Carry]]:
@@ -81,19 +88,14 @@ def _prepare(loop: Loop, captured: Any, state: Arrays) -> tuple[_Carry, Callable
     safe, first = (captured, state) if loop.coupled else borrowed(starts, (captured, state))
     blanks = vary([zeros(aval) for aval in step.types[1]], devices)
 
-    def more(live: jax.Array) -> jax.Array:
-        if loop.coupled and devices:  # every device must join each collective
-            return lax.pmax(any_row(live).astype(jnp.int32), devices) > 0
-        return any_row(live)
-
     def advance(carry: _Carry) -> _Carry:
-        number, _, live, (steps, state, outputs) = carry
+        number, live, (steps, state, outputs) = carry
         following, rows = step(number, safe, state if loop.coupled else if_live(live, state, first))
         steps, state, rows = if_live(live, (steps + 1, following, rows), (steps, state, blanks))
         if loop.length != 0:
             outputs = store(outputs, number, rows)
         live = if_live(live, loop.going(number + 1, captured, state), live)
-        return _Carry(number + 1, more(live), live, Result(steps, state, outputs))
+        return _Carry(number + 1, live, Result(steps, state, outputs))
 
     result = Result(vary(zero, devices), state, new_stack(blanks, loop.length))
-    return _Carry(zero, more(starts), starts, result), advance
+    return _Carry(zero, starts, result), advance

@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxops._schedules.linear_map import Arrays
 from jaxops._schedules.loops.buffers import READS, InPlace
+from jaxops._schedules.loops.products import Product
 from jaxops._schedules.loops.sweep import load, new_stack, store
 from jaxops._schedules.program import Program, Values, size, variables, zeros
 
@@ -48,25 +49,37 @@ class Tape:
         self._following = jax.tree.leaves(following)
         self._varying, self._late = self._downstream(self._state), self._downstream(self._adjoint)
 
+        producers = {var: eqn for eqn in self._eqns for var in eqn.outvars}
+        products = {k: Product.giving(atom, producers) for k, atom in enumerate(self._weights)}
+        self._products = {k: product for k, product in products.items() if product}
         limit = STATES_PER_STEP * size(self._state)
         self._saved = self._choose(self._is_cheap)
         if size(self._saved) > limit:
             self._saved = self._choose(lambda eqn: not self._reads_a_row(eqn))
         if size(self._saved) > limit or any(map(_must_run, self._eqns)):
             self._saved = self._state
+        operands = (var for product in self._products.values() for var in product.dot.invars)
+        self._operands = [var for var in dict.fromkeys(operands) if var not in self._saved]
         # The gap is longer than usual only where a step is expected to tape little.
         room = max(limit, 1) * (checkpoints // 2) // max(size(self._saved), 1)
         self.length = max(min(gap, room), 1)
+        # What the products keep should be like the other memory: a few states, or a few gradients.
+        if self.length * size(self._operands) > max(
+            limit * checkpoints, 4 * size(variables(self._weights))
+        ):
+            self._products, self._operands = {}, []
 
-    def blank(self) -> Arrays:
-        return new_stack([zeros(var.aval) for var in self._saved], self.length)
+    def blank(self) -> tuple[Arrays, Arrays]:
+        """Room for what each of the passes keeps."""
+        kept = [[zeros(var.aval) for var in names] for names in (self._saved, self._operands)]
+        return new_stack(tuple(kept), self.length)
 
     def advance(self, number: jax.Array, state: Any) -> Any:
         return self._forward(number, state, [])[0]
 
     def undo(self, start: jax.Array, end: jax.Array, state: Any, adjoint: Any) -> Any:
         """The adjoint is the weights' totals, the state's cotangents and the tape's memory."""
-        totals, cotangents, tape = adjoint
+        totals, cotangents, (tape, operands) = adjoint
 
         def fill(number: jax.Array, carry: Any) -> Any:
             state, saved = self._forward(number, carry[0], self._saved)
@@ -74,11 +87,16 @@ class Tape:
 
         def back(carry: Any) -> Any:
             number = carry[0] - 1
-            return number, *self._backward(number, load(tape, number - start), *carry[1:])
+            *adjoint, rows = self._backward(number, load(tape, number - start), *carry[1:3])
+            return number, *adjoint, store(carry[3], number - start, rows)
 
         _, tape = lax.fori_loop(start, end, fill, (state, tape))
-        _, *adjoint = lax.while_loop(lambda c: c[0] > start, back, (end, totals, cotangents))
-        return *adjoint, tape
+        carry = end, totals, cotangents, operands
+        _, totals, cotangents, operands = lax.while_loop(lambda c: c[0] > start, back, carry)
+        stacks = dict(zip(self._saved + self._operands, tape + operands))
+        for k, product in self._products.items():
+            totals[k] = product.add(totals[k], [stacks[v] for v in product.dot.invars], end - start)
+        return totals, cotangents, (tape, operands)
 
     def _forward(self, number: jax.Array, state: Any, saved: list[Any]) -> tuple[Any, Arrays]:
         values = self._values(number, self._state, jax.tree.leaves(state))
@@ -88,10 +106,13 @@ class Tape:
 
     def _backward(self, number: jax.Array, saved: Arrays, totals: Arrays, after: Arrays) -> Any:
         values = self._values(number, self._saved + self._adjoint, saved + after)
-        step = InPlace(self._needed(self._weights + self._earlier, values), values, number)
+        now = {k: atom for k, atom in enumerate(self._weights) if k not in self._products}
+        wanted = [*now.values(), *self._earlier, *self._operands]
+        step = InPlace(self._needed(wanted, values), values, number)
         step.run()
-        totals = [step.add(total, atom) for total, atom in zip(totals, self._weights)]
-        return totals, [values.read(atom) for atom in self._earlier]
+        totals = [step.add(total, now[k]) if k in now else total for k, total in enumerate(totals)]
+        earlier = [values.read(atom) for atom in self._earlier]
+        return totals, earlier, [values[var] for var in self._operands]
 
     def _values(self, number: jax.Array, names: list[Any], values: Arrays) -> Values:
         captured = zip(self._program.jaxpr.invars, self._program.captured)
