@@ -1,6 +1,6 @@
 """Reads a frozen graph, a SavedModel or a checkpoint."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from jaxops.formats._files import PathName
 from jaxops.formats.tensorflow._bundle import Region
 from jaxops.formats.tensorflow._frozen import frozen_kinds
 from jaxops.formats.tensorflow._functions import FUNCTION_ATTRIBUTES, Inliner
+from jaxops.formats.tensorflow._init_op import init_assignments, initialised
 from jaxops.formats.tensorflow._interface import choose_signature, find_interface
 from jaxops.formats.tensorflow._layouts import Layout, open_model
 from jaxops.formats.tensorflow._lists import rewire_lists
@@ -39,7 +40,8 @@ def read(path: Path, *, signature: str | None, overrides: Overrides, limits: Lim
     interface = find_interface(graph, inliner.nodes, choose_signature(meta_graph, signature))
 
     raw = _by_name(interface.nodes)
-    variables = Variables(meta_graph, raw, layout.bundle)
+    assignments = init_assignments(meta_graph, raw) if layout.graph.kind == "SavedModel" else {}
+    variables = Variables(meta_graph, raw, layout.bundle, assignments, limits)
     kinds = {} if variables.has_floats else frozen_kinds(raw)
     lowering = Lowering(
         raw=raw,
@@ -52,14 +54,24 @@ def read(path: Path, *, signature: str | None, overrides: Overrides, limits: Lim
     nodes = lowering.lower(interface.nodes)
     check_bytes(limits, [sum(lowering.declared_bytes.values())], np.uint8, "What the graph stores")
 
-    write = partial(_write, layout, variables.regions)
+    write = partial(_write, layout, variables.regions, variables.set_on_loading)
     _, names, inputs, outputs, specs = interface
-    return Source(layout.format, nodes, names, inputs, outputs, write, specs)
+    source = Source(layout.format, nodes, names, inputs, outputs, write, specs)
+    return initialised(source, assignments, limits)
 
 
 def _write(
-    layout: Layout, regions: Mapping[str, Region], path: PathName, values: Mapping[str, np.ndarray]
+    layout: Layout,
+    regions: Mapping[str, Region],
+    set_on_loading: Set[str],
+    path: PathName,
+    values: Mapping[str, np.ndarray],
 ) -> None:
+    if lost := sorted(set_on_loading & values.keys()):
+        raise ModelError(
+            f"The SavedModel's init op sets {lost} whenever it is loaded, so new values would be "
+            "lost. Leave them out."
+        )
     constants = {name: value for name, value in values.items() if name not in regions}
     variables = {regions[name]: value for name, value in values.items() if name in regions}
     layout.write(path, constants, variables)

@@ -16,6 +16,7 @@ from jaxops.formats.tensorflow._messages import Message, message_class
 from jaxops.formats.tensorflow._tracing import ROUTES, Tracer
 from jaxops.formats.tensorflow._variables import VARIABLES
 from jaxops.graph.ir._errors import ModelError
+from jaxops.graph.ir._limits import Limits, check_bytes
 from jaxops.graph.ir._nodes import Kind, Node, Stored
 
 _OBJECT_GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -26,13 +27,19 @@ class Variables:
 
     Attributes:
         regions: Where each variable lies in the checkpoint, by stored name.
+        set_on_loading: The stored names of those that the init op assigns.
         has_floats: Whether any variable holds floats. If none does, the graph was frozen.
     """
 
     def __init__(
-        self, meta_graph: Message, nodes: Mapping[str, Node], bundle: Bundle | None
+        self,
+        meta_graph: Message,
+        nodes: Mapping[str, Node],
+        bundle: Bundle | None,
+        initialised: Container[str],
+        limits: Limits,
     ) -> None:
-        self._bundle = bundle
+        self._bundle, self._limits = bundle, limits
         variables = [name for name, node in nodes.items() if node.op_type in VARIABLES]
         restored = dict(_restored(meta_graph.saver_def.restore_op_name, nodes)) if variables else {}
         regions = {name: restored.get(name, Region(name.encode())) for name in variables}
@@ -47,30 +54,47 @@ class Variables:
         if len(set(self._names.values())) < len(variables):
             self._names = dict(zip(variables, variables))
         self.regions = {self._names[node]: region for node, region in regions.items()}
+        self.set_on_loading = {self._names[node] for node in variables if node in initialised}
         self._trainable = _trainable_variables(meta_graph)
         self._trainable |= {n for n, key in keys.items() if key in saved and saved[key].trainable}
         self.has_floats = any(_holds_floats(nodes[name]) for name in variables)
 
     def stored(self, node: Node) -> Stored:
         """The tensor behind a raw variable node."""
+        name = self._names[node.name]
+        is_saved = self._bundle is not None and self.regions[name].key in self._bundle
+        if not is_saved and name in self.set_on_loading:
+            return self._blank(name, node)
         if self._bundle is None:
             raise ModelError(
                 "it is a variable, and the file holds no value for it: the graph was never frozen, "
                 "or its checkpoint (the .index and .data files) is not beside it. Load the "
                 "SavedModel or the checkpoint, or freeze the graph first"
             )
-        name = self._names[node.name]
-        if self.regions[name].key not in self._bundle:
+        if not is_saved:
             raise ModelError("it is a variable that the checkpoint holds no value for")
-        if "dtype" not in node.attrs:
-            raise ModelError("it has no data type")
-        dtype = decode_dtype(node.attrs["dtype"].type)
-        if dtype.hasobject:
-            raise ModelError("it is a variable of strings, which JAX cannot compute with")
+        dtype = _numeric_dtype(node)
         shape = decode_shape(node.attrs["shape"].shape) if "shape" in node.attrs else None
         read = partial(_read, self._bundle, self.regions[name], name, shape, dtype)
         is_weight = node.name in self._trainable and _holds_floats(node)
         return Stored(name, read, Kind.WEIGHT if is_weight else Kind.STATE)
+
+    def _blank(self, name: str, node: Node) -> Stored:
+        """A local variable before the init op has set it."""
+        dtype, declared = _numeric_dtype(node), node.attrs.get("shape")
+        sizes = decode_shape(declared.shape) if declared else None
+        shape = tuple(size or 0 for size in sizes or ())
+        check_bytes(self._limits, [size or 1 for size in shape], dtype, "it")
+        return Stored(name, partial(np.zeros, shape, dtype), Kind.STATE)
+
+
+def _numeric_dtype(variable: Node) -> np.dtype:
+    if "dtype" not in variable.attrs:
+        raise ModelError("it has no data type")
+    dtype = decode_dtype(variable.attrs["dtype"].type)
+    if dtype.hasobject:
+        raise ModelError("it is a variable of strings, which JAX cannot compute with")
+    return dtype
 
 
 def _holds_floats(variable: Node) -> bool:
