@@ -123,7 +123,9 @@ def _scatter_into(items: TensorList, value: Tensor, indices: Tensor) -> TensorLi
     return replace(growing.scatter(indices, value), growable=items.growable)
 
 
-def _scatter(value: Tensor, indices: Tensor, shape: Tensor, size: Tensor = None) -> TensorList:
+def _scatter(
+    value: Tensor, indices: Tensor, shape: Tensor, size: Tensor | None = None
+) -> TensorList:
     if size is None or size < 0:
         size = np.asarray(require(indices, "the indices").max(initial=-1) + 1)
     return _blank(size, value.shape[1:], value.dtype, growable=False).scatter(indices, value)

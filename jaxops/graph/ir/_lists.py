@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -81,12 +81,15 @@ class TensorList:
             buffer = xp.zeros(shape, like.dtype)
         return replace(self, items={}, buffer=buffer)
 
+    def _as_buffer(self, like: Any = None) -> Tensor:
+        return cast(Tensor, self.dense(like=like).buffer)
+
     def stack(self) -> Tensor:
         size = self.static_size()
         if size == 0 and self.element_type() is None:
             shape = [n or 0 for n in self.element.shape or ()]
             return np.zeros((0, *shape), canonical(self.element.dtype or np.float32))
-        buffer: Tensor = self.dense().buffer
+        buffer = self._as_buffer()
         return buffer if len(buffer) == size else buffer[:size]
 
     def elements(self) -> list[Tensor]:
@@ -95,15 +98,14 @@ class TensorList:
     def read(self, index: Tensor) -> Tensor:
         position = known(index)
         if position is None:
-            buffer: Tensor = self.dense().buffer
+            buffer = self._as_buffer()
             return lax.dynamic_index_in_dim(buffer, index.reshape(()), keepdims=False)
         self._check_range(position, writing=False)
         if self.buffer is not None:
             return self.buffer[position.item()]
         if position.item() in self.items:
             return self.items[position.item()]
-        blank: Tensor = replace(self, size=1, items={}).dense(like=self.element_type()).buffer
-        return blank[0]
+        return replace(self, size=1, items={})._as_buffer(self.element_type())[0]
 
     def write(self, index: Tensor, value: Tensor) -> Self:
         position = known(index)

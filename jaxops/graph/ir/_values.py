@@ -20,7 +20,8 @@ from jaxops.graph.ir._errors import DynamicShapeError
 from jaxops.graph.ir._limits import Limits, check_bytes
 from jaxops.graph.ir._nodes import Ref
 
-Tensor = Any  # a NumPy or JAX array; the two libraries' annotations do not mix
+Tensor = jax.Array | np.ndarray
+Integers = Tensor | Sequence[int] | int  # sizes or axes, from a static input or from an attribute
 Scope = dict[Ref, Any]  # the tensors and lists computed so far
 
 # Larger tensors are data, not sizes, and would bloat the compiled program as constants.
@@ -48,9 +49,8 @@ def is_numeric(value: Tensor) -> bool:
 
 def known(value: Tensor) -> np.ndarray | None:
     """The value as a NumPy array, or `None` under `jit` or `vmap`. It carries no gradient."""
-    if isinstance(value, jax.core.Tracer):
-        value = value.to_concrete_value()
-    return None if value is None else np.asarray(value)
+    concrete = value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value
+    return None if concrete is None else np.asarray(concrete)
 
 
 def require(value: Tensor, what: str = "an input") -> np.ndarray:

@@ -9,11 +9,11 @@ from jaxops.graph.ir._values import Tensor
 from jaxops.graph.ops._layers import widen
 
 
-def relu(x: Tensor, floor: Tensor | None = None) -> Tensor:
+def relu(x: Tensor, floor: Tensor | float | None = None) -> Tensor:
     return jax.nn.relu(x) if floor is None else jnp.where(x <= floor, floor, x)
 
 
-def relu6(x: Tensor, floor: Tensor | int = 0) -> Tensor:
+def relu6(x: Tensor, floor: Tensor | float = 0) -> Tensor:
     return jnp.where(x >= 6, 6, relu(x, floor))
 
 

@@ -46,17 +46,17 @@ def non_max_suppression(
         The chosen indices and their scores, both zero-padded to `min(limit, len(scores))`, and
         how many were chosen.
     """
-    overlap, scores = lax.stop_gradient((overlap, scores))
+    overlap, scores = lax.stop_gradient((overlap, jnp.asarray(scores)))
     limit = max(min(limit, len(scores)), 0)
     start = jnp.zeros(limit, jnp.int32), jnp.zeros(limit, scores.dtype), jnp.int32(0)
     if limit == 0:
         return start
     decay = jnp.where(sigma > 0, -0.5 / jnp.where(sigma > 0, sigma, 1), 0)
 
-    def unfinished(state: tuple[Tensor, ...]) -> Tensor:
+    def unfinished(state: tuple[jax.Array, ...]) -> Tensor:
         return (state[2] < limit) & jnp.any(state[3] > score_threshold)
 
-    def choose(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def choose(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         indices, kept, count, left = state
         best = jnp.argmax(jnp.where(left > score_threshold, left, -jnp.inf)).astype(jnp.int32)
         overlaps = overlap(best)

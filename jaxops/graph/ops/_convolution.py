@@ -144,7 +144,7 @@ def _argmax(x: Tensor, window: Window, indices: Indexing) -> Tensor:
     batch, channels = len(x), x.shape[window.channel_axis]
     planes = jnp.moveaxis(x, window.channel_axis, 1).reshape(batch, channels, area)
     real = inside(at, sizes)
-    taps = gather(planes, np.ravel_multi_index(at, sizes, "clip"), 2)
+    taps = gather(planes, np.asarray(np.ravel_multi_index(at, sizes, "clip")), 2)
     taps = jnp.where(real, taps, extremes(x.dtype)[0])
     first = jnp.argmax(((taps == taps.max(2, keepdims=True)) | (taps != taps)) & real, axis=2)
     places = np.ravel_multi_index(at, sizes, "clip", "F" if indices == "column_major" else "C")

@@ -34,7 +34,7 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """`x` in the `canonical` form of `dtype`. Floats are truncated towards zero."""
     dtype = canonical(dtype)
     if x.dtype.kind == "c" and dtype.kind not in "cb":
-        x = x.real
+        x = _apply("real", x)
     if is_static(x) and is_floating(x) and dtype.kind in "iu":
         # XLA saturates, where NumPy's result is undefined.
         limits = np.iinfo(dtype)
@@ -103,7 +103,7 @@ def clip(
     x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None
 ) -> Tensor:
     """`x` held to `low` and then to `high`. A value on a bound keeps its gradient."""
-    low, high = (np.asarray(b, x.dtype) if isinstance(b, float) else b for b in (low, high))
+    low, high = (np.asarray(b, x.dtype) if isinstance(b, (int, float)) else b for b in (low, high))
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.graph.ir._values import Tensor, array_module, is_static, require
+from jaxops.graph.ir._values import Integers, Tensor, array_module, is_static, require
 from jaxops.graph.ops._shapes import axis_index, integer, integers, sizes
 
 
@@ -27,7 +27,7 @@ def check_indices(indices: Tensor, size: int, *, negative: bool = True) -> None:
 def slice_index(
     begin: Tensor,
     end: Tensor,
-    strides: Tensor,
+    strides: Integers,
     *,
     begin_mask: int = 0,
     end_mask: int = 0,
@@ -55,7 +55,7 @@ def slice_index(
     return tuple(index)
 
 
-def strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **masks: int) -> Tensor:
+def strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Integers, **masks: int) -> Tensor:
     """`x[slice_index(...)]`."""
     index = slice_index(begin, end, strides, **masks)
     static = tuple(slice(None) if isinstance(entry, jax.Array) else entry for entry in index)
@@ -74,7 +74,7 @@ def strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **mask
     return x
 
 
-def slice_by_size(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+def slice_by_size(x: Tensor, begin: Tensor, size: Integers) -> Tensor:
     """`size` elements from `begin` on each axis; -1 means to the end. `begin` may be traced."""
     size = integers(size)
     if not len(begin) == len(size) == x.ndim:
@@ -82,7 +82,7 @@ def slice_by_size(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     starts = [
         require(begin[k], "the slice's start") if size[k] == -1 else begin[k] for k in range(x.ndim)
     ]
-    size = sizes([x.shape[k] - starts[k] if n == -1 else n for k, n in enumerate(size)])
+    size = sizes([x.shape[k] - int(starts[k]) if n == -1 else n for k, n in enumerate(size)])
     if not all(is_static(start) for start in starts):
         return lax.dynamic_slice(x, starts, size)
     bounds = [(int(start), int(start) + n) for start, n in zip(starts, size)]
@@ -109,7 +109,7 @@ def _batch_grid(shape: Sequence[int], rank: int) -> list[np.ndarray]:
     return [axis.reshape(axis.shape + (1,) * (rank - len(shape))) for axis in grid]
 
 
-def gather(x: Tensor, indices: Tensor, axis: Tensor = 0, batch_dims: int = 0) -> Tensor:
+def gather(x: Tensor, indices: Tensor, axis: Integers = 0, batch_dims: int = 0) -> Tensor:
     """Replaces `axis` of `x` by the axes of `indices`. The first `batch_dims` axes are paired."""
     axis = axis_index(axis, x.ndim)
     batch_dims += indices.ndim if batch_dims < 0 else 0
@@ -140,7 +140,7 @@ def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     return _pick(x, index)
 
 
-def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, axis: int = -1) -> Tensor:
+def one_hot(indices: Tensor, depth: Integers, on: Tensor, off: Tensor, axis: int = -1) -> Tensor:
     """An index outside `range(depth)`, a negative one included, gives only `off`."""
     (depth,) = sizes(depth)
     xp = array_module(on, off, indices, shape=(max(indices.size, 1), depth))
@@ -148,7 +148,7 @@ def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, axis: int =
     return xp.moveaxis(xp.where(hot, on, off), -1, axis)
 
 
-def top_k(x: Tensor, k: Tensor, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
+def top_k(x: Tensor, k: Integers, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` most extreme values in order, and their indices. At a tie the lower index wins."""
     x = jnp.moveaxis(x, axis, -1)
     if largest:

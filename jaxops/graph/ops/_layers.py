@@ -1,5 +1,7 @@
 """Matrix products, normalisation and losses."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,7 +78,9 @@ def batch_norm(
     if len(axes) > 1:  # they are as one, once they are moved to the end and flattened
         last = tuple(range(-len(axes), 0))
         moved = jnp.moveaxis(x, axes, last)
-        flat = [v if v is None else v.reshape(-1) for v in (mean, variance, scale, offset)]
+        flat: list[Any] = [
+            v if v is None else v.reshape(-1) for v in (mean, variance, scale, offset)
+        ]
         rows = moved.reshape(-1, mean.size)
         options = {"epsilon": epsilon, "momentum": momentum, "unbiased": unbiased}
         y, *statistics = batch_norm(rows, *flat, axes=(1,), **options)

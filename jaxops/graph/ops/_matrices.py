@@ -12,7 +12,7 @@ def adjoint(a: Tensor, wanted: bool = True) -> Tensor:
     return a.conj().mT if wanted else a
 
 
-def band_part(a: Tensor, below: Tensor, above: Tensor) -> Tensor:
+def band_part(a: Tensor, below: Tensor | int, above: Tensor | int) -> Tensor:
     """Keeps that many diagonals on each side of the main one, or all where it is negative."""
     offset = jnp.arange(a.shape[-1]) - jnp.arange(a.shape[-2])[:, None]
     kept = ((below < 0) | (-offset <= below)) & ((above < 0) | (offset <= above))

@@ -1,7 +1,6 @@
 """Reductions and running totals. Results keep the input's dtype, and empty axes are allowed."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,12 +8,12 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxops.graph.ir._values import Tensor, array_module, is_floating
+from jaxops.graph.ir._values import Integers, Tensor, array_module, is_floating
 from jaxops.graph.ops._elementwise import absolute, cast, divide, is_integer
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._shapes import axis_index, integers
 
-Axes = Tensor | Sequence[int] | None
+Axes = Integers | None
 
 
 def extremes(dtype: DTypeLike) -> tuple[Any, Any]:
@@ -77,7 +76,7 @@ def arg_reduce(
 
 
 def cumulative(
-    kind: str, x: Tensor, axis: int, *, exclusive: bool = False, reverse: bool = False
+    kind: str, x: Tensor, axis: Integers, *, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
     """The running "sum", "prod" or "logsumexp". `exclusive` leaves each element out of its own."""
     axis = axis_index(axis, x.ndim)

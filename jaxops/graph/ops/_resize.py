@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxops.graph.ir._values import Tensor, check_result
 from jaxops.graph.ops._choices import choose
+from jaxops.graph.ops._elementwise import add_n
 from jaxops.graph.ops._layers import along, widen
 
 Filter = Callable[[np.ndarray], np.ndarray]  # from a distance, never negative, to a weight
@@ -117,7 +118,5 @@ def weighted_taps(x: Tensor, axis: int, taps: np.ndarray, weights: np.ndarray) -
         picked = jnp.take(x, taps, axis, mode="clip")
         return jnp.sum(picked * along(weights, axis, x.ndim), axis + 1)
     # A few separate gathers fuse with their sum; one large gather is written to memory.
-    return sum(
-        jnp.take(x, tap, axis, mode="clip") * along(weight, axis, x.ndim)
-        for tap, weight in zip(taps.T, weights.T)
-    )
+    pairs = zip(taps.T, weights.T)
+    return add_n(*(jnp.take(x, t, axis, mode="clip") * along(w, axis, x.ndim) for t, w in pairs))

@@ -16,6 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from jaxops.graph.ir._limits import check_nodes
 from jaxops.graph.ir._values import (
     STATIC_LIMIT,
+    Integers,
     Tensor,
     active_limits,
     array_module,
@@ -23,8 +24,10 @@ from jaxops.graph.ir._values import (
     require,
 )
 
+Pairs = Integers | Sequence[tuple[int, int]]  # (before, after) for each axis
 
-def integers(values: Tensor) -> tuple[int, ...]:
+
+def integers(values: Integers) -> tuple[int, ...]:
     """A static scalar, vector or list as Python integers."""
     values = np.ravel(values)
     if values.size > STATIC_LIMIT:
@@ -32,17 +35,17 @@ def integers(values: Tensor) -> tuple[int, ...]:
     return tuple(map(int, values.tolist()))
 
 
-def integer(value: Tensor) -> int:
+def integer(value: Integers) -> int:
     """A static tensor of one element as a Python integer."""
     return int(np.asarray(value).item())
 
 
-def axis_index(axis: Tensor, rank: int) -> int:
+def axis_index(axis: Integers, rank: int) -> int:
     """An axis that may count from the end, checked and counted from the start."""
     return normalize_axis_index(integer(axis), rank)
 
 
-def sizes(values: Tensor) -> tuple[int, ...]:
+def sizes(values: Integers) -> tuple[int, ...]:
     """`integers` that are a shape, so none may be negative."""
     shape = integers(values)
     if any(size < 0 for size in shape):
@@ -50,7 +53,7 @@ def sizes(values: Tensor) -> tuple[int, ...]:
     return shape
 
 
-def reshape(x: Tensor, shape: Tensor) -> Tensor:
+def reshape(x: Tensor, shape: Integers) -> Tensor:
     """One size may be -1. For an empty `x` it is worked out from the sizes that are not zero."""
     shape = integers(shape)
     sizes([size for size in shape if size != -1])
@@ -60,26 +63,28 @@ def reshape(x: Tensor, shape: Tensor) -> Tensor:
     return x.reshape(shape)
 
 
-def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
+def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
     """Drops `axes`, or with `None` every axis of size one."""
-    return x.squeeze(None if axes is None else tuple({axis_index(a, x.ndim) for a in axes}))
+    return x.squeeze(
+        None if axes is None else tuple({axis_index(a, x.ndim) for a in integers(axes)})
+    )
 
 
-def expand_dims(x: Tensor, axes: Tensor) -> Tensor:
+def expand_dims(x: Tensor, axes: Integers) -> Tensor:
     """`axes` are positions in the result."""
     return (np if is_static(x) else jnp).expand_dims(x, integers(axes))
 
 
-def transpose(x: Tensor, permutation: Tensor | None = None) -> Tensor:
+def transpose(x: Tensor, permutation: Integers | None = None) -> Tensor:
     """Without a `permutation`, or with an empty one, the axes are reversed."""
     return x.transpose(None if permutation is None else integers(permutation) or None)
 
 
-def flip(x: Tensor, axes: Tensor) -> Tensor:
+def flip(x: Tensor, axes: Integers) -> Tensor:
     return array_module(x).flip(x, integers(axes))
 
 
-def concatenate(parts: Sequence[Tensor], axis: Tensor) -> Tensor:
+def concatenate(parts: Sequence[Tensor], axis: Integers) -> Tensor:
     xp = array_module(*parts, shape=[sum(part.size for part in parts)])
     return xp.concatenate(parts, integer(axis))
 
@@ -93,7 +98,7 @@ def check_parts(count: int) -> None:
     check_nodes(active_limits.get(), count, "cut into its parts, the tensor")
 
 
-def split(x: Tensor, parts: int | Sequence[int] | np.ndarray, axis: Tensor) -> tuple[Tensor, ...]:
+def split(x: Tensor, parts: Integers, axis: Integers) -> tuple[Tensor, ...]:
     """Cuts `x` into a number of equal `parts`, or into parts of those sizes (one may be -1)."""
     axis = axis_index(axis, x.ndim)
     total = x.shape[axis]
@@ -115,16 +120,16 @@ def split(x: Tensor, parts: int | Sequence[int] | np.ndarray, axis: Tensor) -> t
 
 def unstack(x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
     check_parts(x.shape[axis])
-    return tuple(np.moveaxis(x, axis, 0)) if is_static(x) else jnp.unstack(x, axis=axis)
+    return tuple(np.moveaxis(np.asarray(x), axis, 0)) if is_static(x) else jnp.unstack(x, axis=axis)
 
 
-def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:
+def broadcast_to(x: Tensor, shape: Integers) -> Tensor:
     """Also fills a shape with a scalar."""
     shape = sizes(shape)
     return array_module(x, shape=shape).broadcast_to(x, shape)
 
 
-def tile(x: Tensor, repeats: Tensor) -> Tensor:
+def tile(x: Tensor, repeats: Integers) -> Tensor:
     repeats = sizes(repeats)
     if len(repeats) != x.ndim:
         raise ValueError(f"{len(repeats)} repeat counts do not fit a tensor of shape {x.shape}")
@@ -146,7 +151,7 @@ def arange(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
     return start.reshape(()) + xp.arange(count).astype(first.dtype) * step.reshape(())
 
 
-def pad(x: Tensor, pairs: Tensor, mode: Any = "constant", value: Tensor | None = None) -> Tensor:
+def pad(x: Tensor, pairs: Pairs, mode: Any = "constant", value: Tensor | None = None) -> Tensor:
     """Adds (before, after) elements on each axis, in one of NumPy's modes. Negatives crop."""
     pairs = np.asarray(pairs, np.int64)
     if pairs.size != 2 * x.ndim:
@@ -201,13 +206,13 @@ def space_to_depth(
     return jnp.moveaxis(x, -1, 1) if channels_first else x
 
 
-def _spatial(pairs: Tensor, rank: int) -> np.ndarray:
+def _spatial(pairs: Pairs, rank: int) -> np.ndarray:
     """Pairs for the axes that follow the batch axis, extended with zeros to every axis."""
-    pairs = np.reshape(sizes(pairs), (-1, 2))
+    pairs = np.reshape(sizes(np.asarray(pairs)), (-1, 2))
     return np.pad(pairs, [(1, rank - 1 - len(pairs)), (0, 0)])
 
 
-def space_to_batch(x: Tensor, block: Tensor, paddings: Tensor) -> Tensor:
+def space_to_batch(x: Tensor, block: Integers, paddings: Pairs) -> Tensor:
     """Pads the axes after the first, and moves each offset within a block to the batch axis."""
     block = sizes(block)
     rank = len(block)
@@ -220,7 +225,7 @@ def space_to_batch(x: Tensor, block: Tensor, paddings: Tensor) -> Tensor:
     return x.reshape(batch * math.prod(block), *outer, *rest)
 
 
-def batch_to_space(x: Tensor, block: Tensor, crops: Tensor) -> Tensor:
+def batch_to_space(x: Tensor, block: Integers, crops: Pairs) -> Tensor:
     """The inverse of `space_to_batch`."""
     block = sizes(block)
     rank = len(block)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +54,7 @@ def read_weights(
     sizes, assigned, total = _size_sources(graph), set(assigned), 0
     for name, tensor in stored.items():
         unread = tensor.expands_to if shapes_only else None
-        value: Tensor = tensor.read() if unread is None else unread
+        value: Any = tensor.read() if unread is None else unread
         total += value.size * value.dtype.itemsize
         check_bytes(limits, [total], np.uint8, f"With {name!r}, what the model stores")
         weights.file_dtypes.add(value.dtype)
@@ -78,7 +79,7 @@ def read_weights(
     return weights
 
 
-def _shape_of(value: Tensor) -> Tensor:
+def _shape_of(value: Tensor) -> Any:
     return jax.ShapeDtypeStruct(value.shape, canonical(value.dtype))
 
 

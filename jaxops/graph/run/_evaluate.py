@@ -53,7 +53,7 @@ class Evaluator(abc.ABC):
     def run_subgraphs(self, node: Node, scope: Scope) -> list[Any]:
         """The results of a node that holds graphs. Lowering one needs the evaluator in turn."""
 
-    def at_step(self, step: Tensor) -> Self:
+    def at_step(self, step: Tensor | int) -> Self:
         """The evaluator for one step of a loop, which draws its own random numbers."""
         return self if self.key is None else replace(self, key=jax.random.fold_in(self.key, step))
 
@@ -119,7 +119,7 @@ class Evaluator(abc.ABC):
         return [self._settle(value, static) for value in results]
 
     def _apply(self, node: Node, scope: Scope) -> Sequence[Any]:
-        inputs = [ref and scope[ref] for ref in node.inputs]
+        inputs: list[Any] = [ref and scope[ref] for ref in node.inputs]
         for k in node.static_inputs:
             if inputs[k] is not None:
                 inputs[k] = require(inputs[k], f"input {k}")

@@ -178,7 +178,7 @@ class _Layer:
 
 def _fuse(chain: Sequence[Node], scope: Scope) -> tuple[Tensor, int]:
     """The result of the chain's first few nodes, and how many those are."""
-    operands = [
+    operands: list[list[Any]] = [
         [ref and scope[ref] for ref in node.inputs if ref is None or ref in scope] for node in chain
     ]
     spread = int(chain[0].op == "space_to_batch")

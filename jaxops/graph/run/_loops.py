@@ -68,7 +68,7 @@ def _differentiable_if(chosen: Tensor, value: Any) -> Any:
     return value
 
 
-def _product(node: Node, operands: tuple[Tensor, ...], weight: Tensor) -> Tensor:
+def _product(node: Node, operands: tuple[Tensor, ...], weight: Tensor) -> jax.Array:
     return node.function(operands[0], weight, *operands[1:], **node.attrs)
 
 
@@ -231,7 +231,7 @@ class _CompiledLoop:
         return _truth(scope[self._condition.results[0]])
 
     def _step(
-        self, state: State, step: Tensor, row: Scope, stacked: dict[int, Node]
+        self, state: State, step: Tensor | int, row: Scope, stacked: dict[int, Node]
     ) -> tuple[State, State]:
         """The next state, and the values of the `stacked` writes."""
         scope = self._scope_at(state) | row

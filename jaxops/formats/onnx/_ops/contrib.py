@@ -21,7 +21,7 @@ from jaxops.graph.ops._tables import (
 )
 
 
-def _sum(*terms: Tensor) -> Tensor:
+def _sum(*terms: Tensor | None) -> Tensor:
     return add_n(*(term for term in terms if term is not None))
 
 
@@ -44,8 +44,8 @@ def skip_layer_normalization(
     x: Tensor,
     skip: Tensor,
     scale: Tensor,
-    offset: Tensor = None,
-    bias: Tensor = None,
+    offset: Tensor | None = None,
+    bias: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, ...]:
@@ -54,8 +54,8 @@ def skip_layer_normalization(
 
 
 def skip_rms_normalization(
-    x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor = None, *, epsilon: float = 1e-12
-) -> tuple[Tensor, ...]:
+    x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+) -> tuple[Tensor | None, ...]:
     total = _sum(x, skip, bias)
     return rms_normalization(total, scale, epsilon=epsilon), None, None, total
 
@@ -68,8 +68,8 @@ def embed_layer_normalization(
     segment_table: Tensor,
     scale: Tensor,
     offset: Tensor,
-    mask: Tensor = None,
-    positions: Tensor = None,
+    mask: Tensor | None = None,
+    positions: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
@@ -85,10 +85,10 @@ def embed_layer_normalization(
 def self_attention(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor = None,
-    mask: Tensor = None,
-    past: Tensor = None,
-    score_bias: Tensor = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    score_bias: Tensor | None = None,
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
@@ -115,16 +115,16 @@ def matmul_integer_to_float(
     b: Tensor,
     a_scale: Tensor,
     b_scale: Tensor,
-    a_zero: Tensor = None,
-    b_zero: Tensor = None,
-    bias: Tensor = None,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     product = quantization.matmul_integer(a, b, a_zero, b_zero)
     return _sum(product.astype(b_scale.dtype) * (a_scale * b_scale), bias)
 
 
 def dynamic_quantize_matmul(
-    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor = None, bias: Tensor = None
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     a, a_scale, a_zero = quantization.dynamic_quantize(a)
     return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
@@ -140,9 +140,9 @@ def matmul_n_bits(
     a: Tensor,
     b: Tensor,
     scales: Tensor,
-    zeros: Tensor = None,
-    groups: Tensor = None,
-    bias: Tensor = None,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
     *,
     K: int,
     N: int,

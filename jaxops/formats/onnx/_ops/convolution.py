@@ -44,7 +44,7 @@ def read_window(
 def _conv(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor = None,
+    bias: Tensor | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Ints = (),
@@ -63,7 +63,7 @@ CONV = Row("conv", _conv)
 def _conv_transpose(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor = None,
+    bias: Tensor | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Ints = (),

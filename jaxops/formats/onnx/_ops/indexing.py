@@ -60,7 +60,12 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 
 
 def tensor_scatter(
-    cache: Tensor, update: Tensor, starts: Tensor = None, *, axis: int = -2, mode: str = "linear"
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
 ) -> Tensor:
     steps = np.arange(update.shape[axis], dtype=np.int32)
     steps = steps if starts is None else starts[:, None] + steps
@@ -72,8 +77,8 @@ def tensor_scatter(
 
 
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    indices, depth = cast(indices, np.int64), integer(depth)
-    return indexing.one_hot(indices + depth * (indices < 0), depth, values[1], values[0], axis)
+    indices, count = cast(indices, np.int64), integer(depth)
+    return indexing.one_hot(indices + count * (indices < 0), count, values[1], values[0], axis)
 
 
 def top_k(

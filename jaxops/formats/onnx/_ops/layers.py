@@ -25,7 +25,7 @@ from jaxops.graph.ops._tables import (
 def gemm(
     a: Tensor,
     b: Tensor,
-    c: Tensor = None,
+    c: Tensor | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -72,7 +72,7 @@ def _standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor
 def layer_normalization(
     x: Tensor,
     scale: Tensor,
-    bias: Tensor = None,
+    bias: Tensor | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,

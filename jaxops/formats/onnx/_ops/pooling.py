@@ -8,7 +8,7 @@ from jaxops import conv
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._ops.convolution import read_window
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ir._values import Integers, Tensor
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._convolution import pool_window
@@ -80,7 +80,7 @@ def lp_pool(
 def max_unpool(
     x: Tensor,
     indices: Tensor,
-    output_shape: Tensor = None,
+    output_shape: Integers | None = None,
     *,
     kernel_shape: Ints,
     pads: Ints = (),

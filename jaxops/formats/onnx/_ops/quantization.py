@@ -24,7 +24,7 @@ def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor
     return along(values, axis, x.ndim) if values.ndim == 1 else values
 
 
-def _centre(x: Tensor, zero: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def _centre(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
     wide = np.int32 if is_integer(x) else np.float32
     x = jnp.asarray(x).astype(wide)
     return x if zero is None else x - _spread(zero.astype(wide), x, axis, block_size)
@@ -33,7 +33,7 @@ def _centre(x: Tensor, zero: Tensor, axis: int, block_size: int = 0) -> Tensor:
 def quantize(
     x: Tensor,
     scale: Tensor,
-    zero: Tensor = None,
+    zero: Tensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -55,7 +55,7 @@ def quantize(
 def dequantize(
     x: Tensor,
     scale: Tensor,
-    zero: Tensor = None,
+    zero: Tensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -72,12 +72,14 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return quantize(x, scale, zero), scale, zero
 
 
-def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None) -> Tensor:
+def matmul_integer(
+    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
     return _centre(a, a_zero, -2) @ _centre(b, b_zero, -1)
 
 
 def conv_integer(
-    x: Tensor, w: Tensor, x_zero: Tensor = None, w_zero: Tensor = None, **attrs: Any
+    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attrs: Any
 ) -> Tensor:
     # Exact while a sum stays under 2**24, and far faster than XLA's integer convolution.
     x, w = _centre(x, x_zero, 1).astype(np.float32), _centre(w, w_zero, 0).astype(np.float32)
@@ -108,7 +110,7 @@ def qlinear_conv(
     w_zero: Tensor,
     y_scale: Tensor,
     y_zero: Tensor,
-    bias: Tensor = None,
+    bias: Tensor | None = None,
     **attrs: Any,
 ) -> Tensor:
     y = conv_integer(x, w, x_zero, w_zero, **attrs)

@@ -1,6 +1,7 @@
 """Random ops. The caller's key decides what they draw, so a file's `seed` has no effect."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxops.graph.ops._shapes import sizes
 DrawKey = Callable[[], jax.Array]
 
 
-def _dtype(code: int | None, like: Tensor = None) -> np.dtype:
+def _dtype(code: int | None, like: Any = None) -> np.dtype:
     return like.dtype if code is None else canonical(element_dtype(code))
 
 
@@ -65,14 +66,14 @@ def multinomial(
 
 
 def dropout(
-    x: Tensor, ratio: Tensor = None, training: Tensor = None, *, draw_key: DrawKey
+    x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, *, draw_key: DrawKey
 ) -> tuple[Tensor, Tensor]:
-    ratio = 0.5 if ratio is None else ratio.reshape(())
-    ratio = np.float32(0) if training is None else ratio * training.reshape(())
-    if known(ratio) == 0:  # needs no key
+    asked = 0.5 if ratio is None else ratio.reshape(())
+    rate = np.zeros((), np.float32) if training is None else asked * training.reshape(())
+    if known(rate) == 0:  # needs no key
         return x, jnp.ones(x.shape, bool)
-    kept = jax.random.uniform(draw_key(), x.shape) >= ratio
-    return jnp.where(kept, x / (1 - ratio), 0).astype(x.dtype), kept
+    kept = jax.random.uniform(draw_key(), x.shape) >= rate
+    return jnp.where(kept, x / (1 - rate), 0).astype(x.dtype), kept
 
 
 OPS: Table = {

@@ -68,7 +68,7 @@ def _activations(
     return chosen
 
 
-def _reorder(packed: Tensor, order: Sequence[int]) -> Tensor:
+def _reorder(packed: Tensor, order: Sequence[int]) -> jax.Array:
     """Rearranges the gates' blocks along the first axis."""
     blocks = jnp.split(packed, len(order))
     return jnp.concatenate([blocks[index] for index in order])
@@ -79,9 +79,9 @@ def _run(
     defaults: dict[str, str],
     order: Sequence[int],
     x: Tensor,
-    weights: tuple[Tensor, Tensor, Tensor],
-    lengths: Tensor,
-    initial: Sequence[Tensor],
+    weights: tuple[Tensor, Tensor, Tensor | None],
+    lengths: Tensor | None,
+    initial: Sequence[Tensor | None],
     *,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
@@ -119,7 +119,7 @@ def _run(
     return jnp.stack(outputs, 1 + layout), *(jnp.stack(final, layout) for final in finals)
 
 
-def _total(biases: Sequence[Tensor] | None) -> Tensor:
+def _total(biases: Sequence[jax.Array] | None) -> jax.Array | None:
     return None if biases is None else biases[0] + biases[1]
 
 
@@ -127,16 +127,16 @@ def lstm(
     x: Tensor,
     w: Tensor,
     r: Tensor,
-    b: Tensor = None,
-    lengths: Tensor = None,
-    initial_h: Tensor = None,
-    initial_c: Tensor = None,
-    p: Tensor = None,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    p: Tensor | None = None,
     *,
     input_forget: int = 0,
     **attrs: Any,
 ) -> tuple[Tensor, ...]:
-    def layer(d: int, kernels: Any, biases: Any, h: Tensor, c: Tensor, **options: Any) -> Any:
+    def layer(d: int, kernels: Any, biases: Any, h: jax.Array, c: jax.Array, **options: Any) -> Any:
         peephole = None if p is None else _reorder(p[d], (0, 2, 1)).reshape(3, -1)
         weights = rnn.LSTMWeights(kernels[0], kernels[1], _total(biases), peephole)
         y, state = rnn.lstm(x, weights, rnn.LSTMState(c, h), coupled=bool(input_forget), **options)
@@ -156,9 +156,9 @@ def gru(
     x: Tensor,
     w: Tensor,
     r: Tensor,
-    b: Tensor = None,
-    lengths: Tensor = None,
-    initial_h: Tensor = None,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
     *,
     linear_before_reset: int = 0,
     **attrs: Any,
@@ -175,9 +175,9 @@ def simple_rnn(
     x: Tensor,
     w: Tensor,
     r: Tensor,
-    b: Tensor = None,
-    lengths: Tensor = None,
-    initial_h: Tensor = None,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
     **attrs: Any,
 ) -> tuple[Tensor, ...]:
     def layer(_: int, kernels: Any, biases: Any, h: Tensor, **options: Any) -> Any:

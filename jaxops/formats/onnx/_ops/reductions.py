@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor
+from jaxops.graph.ir._values import Integers, Tensor
 from jaxops.graph.ops._elementwise import absolute, cast
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._reductions import arg_reduce, cumulative, reduce
@@ -46,7 +46,7 @@ def _shared(kind: str) -> Row:
 
 def _reduction(reducer: Reducer) -> Op:
     def apply(
-        x: Tensor, axes: Tensor = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        x: Tensor, axes: Integers = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
         return reducer(x, integers(axes) or (() if noop_with_empty_axes else None), bool(keepdims))
 

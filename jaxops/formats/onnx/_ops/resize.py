@@ -17,8 +17,8 @@ from jaxops.graph.ops._shapes import axis_index, integers
 
 
 def _targets(
-    old: Sequence[int], scales: Tensor, sizes: Tensor, policy: str
-) -> tuple[Sequence[int], np.ndarray]:
+    old: Sequence[int], scales: Tensor | None, sizes: Tensor | None, policy: str
+) -> tuple[Sequence[int], Tensor]:
     """The new lengths and the scales. They are in float32, which decides how they round."""
     lengths = np.asarray(old, np.float32)
     if sizes is None or not sizes.size:
@@ -42,9 +42,9 @@ def _crop_positions(old: int, new: int, start: float, end: float) -> np.ndarray:
 
 def resize(
     x: Tensor,
-    roi: Tensor = None,
-    scales: Tensor = None,
-    sizes: Tensor = None,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
     *,
     antialias: int = 0,
     axes: Sequence[int] = (),
@@ -72,6 +72,8 @@ def resize(
     for k in np.argsort(scales, kind="stable"):
         axis, old, new, scale = axes[k], x.shape[axes[k]], lengths[k], float(scales[k])
         if cropping:
+            if roi is None:
+                raise ValueError("cropping needs the input `roi`")
             at = _crop_positions(old, new, float(roi[k]), float(roi[len(axes) + k]))
             outside = outside | along((at < 0) | (at > old - 1), axis, x.ndim)
         elif new == old and scale == 1:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._ops.convolution import read_window
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor, check_result, require
+from jaxops.graph.ir._values import Integers, Tensor, check_result, require
 from jaxops.graph.ops import _boxes as boxes
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._layers import along, widen
@@ -74,8 +74,8 @@ def deform_conv(
     x: Tensor,
     weight: Tensor,
     offset: Tensor,
-    bias: Tensor = None,
-    mask: Tensor = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
     *,
     dilations: Ints = (),
     group: int = 1,
@@ -148,9 +148,9 @@ def roi_align(
 def non_max_suppression(
     corners: Tensor,
     scores: Tensor,
-    limit: Tensor = 0,
-    iou_threshold: Tensor = None,
-    score_threshold: Tensor = None,
+    limit: Integers | None = 0,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
     *,
     center_point_box: int = 0,
 ) -> Tensor:

@@ -9,7 +9,7 @@ from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._lists import TensorList
 from jaxops.graph.ir._nodes import Op, Role, TensorSpec
-from jaxops.graph.ir._values import Tensor, array_module
+from jaxops.graph.ir._values import Integers, Tensor, array_module
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast
 
@@ -18,7 +18,7 @@ def element_at(sequence: TensorList, position: Tensor) -> Tensor:
     return sequence.read(position + (position < 0) * sequence.length())
 
 
-def _elements(sequence: TensorList, position: Tensor, *, end: int) -> tuple[list[Tensor], int]:
+def _elements(sequence: TensorList, position: Integers, *, end: int) -> tuple[list[Tensor], int]:
     """The elements and a position in them, which may lie `end` places past the last."""
     elements, index = sequence.elements(), shapes.integer(position)
     if not -len(elements) <= index < len(elements) + end:
@@ -32,7 +32,7 @@ def insert(sequence: TensorList, x: Tensor, position: Tensor) -> TensorList:
     return TensorList.of(elements)
 
 
-def erase(sequence: TensorList, position: Tensor = -1) -> TensorList:
+def erase(sequence: TensorList, position: Integers = -1) -> TensorList:
     elements, index = _elements(sequence, position, end=0)
     del elements[index]
     return TensorList.of(elements)
@@ -49,7 +49,9 @@ def concatenate(sequence: TensorList, *, axis: int, new_axis: int = 0) -> Tensor
     return x.reshape(*x.shape[:axis], math.prod(x.shape[axis : axis + 2]), *x.shape[axis + 2 :])
 
 
-def split(x: Tensor, split: Tensor = None, *, axis: int = 0, keepdims: int = 1) -> TensorList:
+def split(
+    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
+) -> TensorList:
     axis = shapes.axis_index(axis, x.ndim)
     if split is None:
         stacked = array_module(x).moveaxis(x, axis, 0)

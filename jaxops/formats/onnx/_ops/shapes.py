@@ -8,7 +8,7 @@ import numpy as np
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, array_module, canonical, is_floating, narrow
+from jaxops.graph.ir._values import Integers, Tensor, array_module, canonical, is_floating, narrow
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._elementwise import cast, select
@@ -46,9 +46,14 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 def pad(
-    x: Tensor, pads: Tensor, value: Tensor = None, axes: Tensor = None, *, mode: str = "constant"
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: Integers | None = None,
+    *,
+    mode: str = "constant",
 ) -> Tensor:
-    axes = range(x.ndim) if axes is None else [axis_index(axis, x.ndim) for axis in axes]
+    axes = range(x.ndim) if axes is None else [axis_index(axis, x.ndim) for axis in integers(axes)]
     pairs = np.zeros((x.ndim, 2), np.int64)
     pairs[list(axes)] = np.reshape(pads, (2, len(axes))).T
     value = np.asarray(value) if isinstance(value, float) else value
@@ -76,7 +81,11 @@ def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 
 
 def slice_axes(
-    x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor = None, steps: Tensor = None
+    x: Tensor,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Integers | None = None,
 ) -> Tensor:
     starts, ends = integers(starts), integers(ends)
     axes = range(len(starts)) if axes is None else integers(axes)
@@ -90,7 +99,7 @@ def slice_axes(
 
 def split(
     x: Tensor,
-    split: Tensor = (),
+    split: Tensor | Sequence[int] = (),
     *,
     axis: int = 0,
     num_outputs: int | None = None,
@@ -112,12 +121,12 @@ def _blocks(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Arguments:
     return arguments(x, blocksize, channels_first=True, depth_major=depth_major)
 
 
-def trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     rows, columns = x.shape[-2:]
     xp = array_module(shape=(rows, columns))
     diagonal = xp.arange(columns, dtype=np.int32) - xp.arange(rows, dtype=np.int32)[:, None]
-    k = 0 if k is None else k.reshape(())
-    return select(diagonal >= k if upper else diagonal <= k, x, np.zeros((), x.dtype))
+    first = 0 if k is None else k.reshape(())
+    return select(diagonal >= first if upper else diagonal <= first, x, np.zeros((), x.dtype))
 
 
 def _squeeze(x: Tensor, axes: Sequence[int] = ()) -> Tensor:

@@ -9,14 +9,19 @@ from jax import lax
 from jaxops.formats.onnx._ops._table import Table
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor, array_module, check_result
+from jaxops.graph.ir._values import Integers, Tensor, array_module, check_result
 from jaxops.graph.ops._indexing import gather
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._shapes import axis_index, integer, sizes
 
 
 def dft(
-    x: Tensor, length: Tensor = None, axis: Tensor = -2, *, inverse: int = 0, onesided: int = 0
+    x: Tensor,
+    length: Integers | None = None,
+    axis: Integers = -2,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
 ) -> Tensor:
     axis = axis_index(axis, x.ndim)
     if length is not None:
@@ -39,20 +44,24 @@ def dft(
 
 
 def stft(
-    x: Tensor, step: Tensor, window: Tensor = None, length: Tensor = None, *, onesided: int = 1
+    x: Tensor,
+    step: Tensor,
+    window: Tensor | None = None,
+    length: Integers | None = None,
+    *,
+    onesided: int = 1,
 ) -> Tensor:
     x = x[..., None] if x.ndim == 2 else x  # as PyTorch exports a real signal
-    length = (
-        integer(length) if length is not None else x.shape[1] if window is None else len(window)
-    )
-    starts = np.arange(0, x.shape[1] - length + 1, integer(step), dtype=np.int32)
-    xp = array_module(shape=sizes([max(len(starts), 1), length]))
-    frames = gather(x, starts[:, None] + xp.arange(length, dtype=np.int32), 1)
+    default = x.shape[1] if window is None else len(window)
+    size = default if length is None else integer(length)
+    starts = np.arange(0, x.shape[1] - size + 1, integer(step), dtype=np.int32)
+    xp = array_module(shape=sizes([max(len(starts), 1), size]))
+    frames = gather(x, starts[:, None] + xp.arange(size, dtype=np.int32), 1)
     return dft(frames if window is None else frames * window[:, None], onesided=onesided)
 
 
 def mel_weight_matrix(
-    bands: Tensor,
+    bands: Integers,
     length: Tensor,
     rate: Tensor,
     low: Tensor,

@@ -52,7 +52,7 @@ def _flow(
     )
 
 
-def _assert(condition: Tensor) -> Tensor:
+def _assert(condition: Tensor) -> np.bool_:
     value = known(condition)
     if value is not None and not value.all():
         raise ValueError("the assertion failed")
@@ -62,7 +62,7 @@ def _assert(condition: Tensor) -> Tensor:
 # A tensor array is a value that travels along its flow edges, so its handle is never read.
 
 
-def _create_list(*given: Tensor) -> tuple[Tensor, TensorList]:
+def _create_list(*given: Tensor) -> tuple[np.bool_, TensorList]:
     size = shapes.sizes(given[0])[0] if given else 0
     check_bytes(active_limits.get(), [size], np.int64, "the list")
     return np.False_, TensorList(size, growable=True)

@@ -42,7 +42,7 @@ def _geometry(i: Ints, rank: int) -> tuple[Window, convolution.KernelLayout]:
 
 
 def _convolution(rank: int, groups: int | str = 1) -> Kernel:
-    def translate(x: Tensor, weights: Tensor, bias: Tensor = None, *, i: Ints) -> Arguments:
+    def translate(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, i: Ints) -> Arguments:
         window, layout = _geometry(i, rank)
         return arguments(x, weights, bias, window=window, layout=layout, groups=groups)
 
@@ -50,7 +50,7 @@ def _convolution(rank: int, groups: int | str = 1) -> Kernel:
 
 
 def _transposed(rank: int) -> Kernel:
-    def apply(x: Tensor, weights: Tensor, bias: Tensor = None, *, i: Ints) -> Tensor:
+    def apply(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, i: Ints) -> Tensor:
         expect_rank("input", x, rank + 2)
         expect_rank("weights", weights, rank + 2)
         window, layout = _geometry(i, rank)
@@ -68,7 +68,12 @@ def _transposed(rank: int) -> Kernel:
 
 def _separable(*, as_saved: bool) -> Kernel:
     def apply(
-        x: Tensor, depthwise: Tensor, third: Tensor = None, bias: Tensor = None, *, i: Ints
+        x: Tensor,
+        depthwise: Tensor,
+        third: Tensor | None = None,
+        bias: Tensor | None = None,
+        *,
+        i: Ints,
     ) -> Tensor:
         expect_rank("weights", depthwise, 4)
         window, layout = _geometry(i, 2)

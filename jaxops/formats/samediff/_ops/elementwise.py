@@ -77,13 +77,15 @@ def _transforms(family: Family, rule: Rule, rows: Rows) -> dict[str, Kernel]:
     return {name: kernel(*row) for name, row in rows.items()}
 
 
-def _with_scalar(x: Tensor, operand: Tensor = None, *, scalar: Any = 0, dtype: Any) -> Arguments:
+def _with_scalar(
+    x: Tensor, operand: Tensor | None = None, *, scalar: Any = 0, dtype: Any
+) -> Arguments:
     return arguments(x, constant(scalar, dtype) if operand is None else operand)
 
 
 def _scalars(family: Family, rule: Rule, rows: Rows) -> dict[str, Kernel]:
     def kernel(number: int, op: Any) -> Kernel:
-        def apply(x: Tensor, operand: Tensor = None, *, scalar: Any = 0) -> Tensor:
+        def apply(x: Tensor, operand: Tensor | None = None, *, scalar: Any = 0) -> Tensor:
             return op(*_with_scalar(x, operand, scalar=scalar, dtype=x.dtype).inputs)
 
         function = Row(op, _with_scalar) if isinstance(op, str) else apply

@@ -270,6 +270,6 @@ def _as_declared(result: Any, dtype: np.dtype) -> Any:
     return cast(result, dtype)
 
 
-def constant(value: Any, dtype: DTypeLike) -> np.ndarray:
+def constant(value: Any, dtype: DTypeLike) -> Tensor:
     """A number from an op's arguments, as a static tensor."""
     return cast(narrow(np.asarray(value)), dtype)

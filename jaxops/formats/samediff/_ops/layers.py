@@ -51,7 +51,7 @@ def _dense(x: Tensor, weights: Tensor, bias: Tensor, *, i: Ints = ()) -> Tensor:
     return linear(x, weights.T if padded(i, 0)[0] else weights, bias.reshape(-1))
 
 
-def _linear_module(x: Tensor, weights: Tensor, bias: Tensor = None) -> Tensor:
+def _linear_module(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear(x, weights.T, None if bias is None else bias.reshape(-1))
 
 
@@ -64,7 +64,7 @@ def _batch_norm(
     return arguments(x, mean, variance, scale, offset, epsilon=t[0], axes=i[2:] or (-1,))
 
 
-def _standardize(x: Tensor, given: Tensor = None, *, axes: Ints | None) -> Tensor:
+def _standardize(x: Tensor, given: Tensor | None = None, *, axes: Ints | None) -> Tensor:
     """There is no epsilon: a constant row gives zeros."""
     axes = axes if given is None else shapes.integers(given)
     x = shared.widen(x)
@@ -73,7 +73,7 @@ def _standardize(x: Tensor, given: Tensor = None, *, axes: Ints | None) -> Tenso
 
 
 def _layer_norm(
-    x: Tensor, gain: Tensor, bias: Tensor = None, *, axes: Ints, b: Flags = ()
+    x: Tensor, gain: Tensor, bias: Tensor | None = None, *, axes: Ints, b: Flags = ()
 ) -> Tensor:
     axis = 1 if padded(b, True)[0] else -1
     y = cast(_standardize(x, axes=axes), x.dtype) * _per_channel("gain", gain, x, axis)
@@ -93,7 +93,7 @@ def _local_response_norm(x: Tensor, *, i: Ints, t: Floats) -> Tensor:
 
 
 def _attention(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor = None, *, i: Ints
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, *, i: Ints
 ) -> tuple[Tensor, Tensor]:
     """Features are on the last axis but one, and time on the last."""
     scores = shared.matmul(keys, queries, transpose_a=True)
@@ -122,7 +122,7 @@ def _upsample(x: Tensor, *, i: Ints) -> Tensor:
     return jnp.repeat(jnp.repeat(x, rows, axis), columns, axis + 1)
 
 
-def _adjust_contrast(images: Tensor, factor: Tensor = None, *, t: Floats = ()) -> Tensor:
+def _adjust_contrast(images: Tensor, factor: Tensor | None = None, *, t: Floats = ()) -> Tensor:
     return shared.adjust_contrast(images, t[0] if factor is None else factor)
 
 

@@ -123,7 +123,7 @@ def _layer_inputs(
     return given
 
 
-def _one_direction(x: Tensor, given: dict[str, Tensor], **options: Any) -> tuple[Tensor, ...]:
+def _one_direction(x: Tensor, given: dict[str, Any], **options: Any) -> tuple[Tensor, ...]:
     """The outputs, the last output and the last cell."""
     units = len(given["Wr"])
     zeros = jnp.zeros((x.shape[1], units), x.dtype)
@@ -188,15 +188,17 @@ def _layer_types(types: Types, operation: Operation) -> list[np.dtype]:
 
 
 def _gru(x: Tensor, hidden: Tensor, kernel: Tensor, recurrent: Tensor, bias: Tensor) -> Tensor:
-    return rnn.gru(x, rnn.GRUWeights(kernel, recurrent, bias), hidden, time_major=True)[0]
+    return rnn.gru(
+        x, rnn.GRUWeights(*map(jnp.asarray, (kernel, recurrent, bias))), hidden, time_major=True
+    )[0]
 
 
 def _sru_cell(x: Tensor, cell: Tensor, kernel: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-    return tuple(rnn.sru_cell(x, rnn.SRUWeights(kernel, bias), cell))
+    return tuple(rnn.sru_cell(x, rnn.SRUWeights(jnp.asarray(kernel), jnp.asarray(bias)), cell))
 
 
 def _sru(
-    x: Tensor, kernel: Tensor, bias: Tensor, cell: Tensor, mask: Tensor = None
+    x: Tensor, kernel: Tensor, bias: Tensor, cell: Tensor, mask: Tensor | None = None
 ) -> list[Tensor]:
     """Unlike `rnn.sru`, it gives the cell at every step."""
 

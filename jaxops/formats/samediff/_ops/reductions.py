@@ -43,7 +43,9 @@ def _same(x: Tensor) -> Tensor:
 def _reduction(
     family: Family, number: int, kind: str, before: Function = _same, after: Function = _same
 ) -> Kernel:
-    def apply(x: Tensor, given: Tensor = None, *, axes: Axes, keepdims: bool, dtype: Any) -> Tensor:
+    def apply(
+        x: Tensor, given: Tensor | None = None, *, axes: Axes, keepdims: bool, dtype: Any
+    ) -> Tensor:
         x = cast(x, dtype) if family is Family.REDUCE_FLOAT else x
         return after(reduce(kind, before(x), _axes(given, axes), keepdims))
 
@@ -59,7 +61,7 @@ def _reduction(
 def _position(kind: str, before: Function = _same, number: int | None = None) -> Kernel:
     """Over several axes, the position counts through them in row-major order."""
 
-    def apply(x: Tensor, given: Tensor = None, *, axes: Axes, keepdims: bool) -> Tensor:
+    def apply(x: Tensor, given: Tensor | None = None, *, axes: Axes, keepdims: bool) -> Tensor:
         axes = tuple(sorted({axis_index(k, x.ndim) for k in _axes(given, axes) or range(x.ndim)}))
         kept = [k for k in range(x.ndim) if k not in axes]
         size = math.prod(x.shape[k] for k in axes)
@@ -79,7 +81,7 @@ def _distance(number: int, function: Function) -> Kernel:
     """`function` takes the operands, and a function that sums over the axes."""
 
     def apply(
-        x: Tensor, y: Tensor, given: Tensor = None, *, axes: Axes, keepdims: bool, dtype: Any
+        x: Tensor, y: Tensor, given: Tensor | None = None, *, axes: Axes, keepdims: bool, dtype: Any
     ) -> Tensor:
         axes = _axes(given, axes)
         return function(cast(x, dtype), cast(y, dtype), lambda z: reduce("sum", z, axes, keepdims))
@@ -94,7 +96,7 @@ def _cosine(x: Tensor, y: Tensor, total: Function) -> Tensor:
 def _spread(number: int, function: Function) -> Kernel:
     def apply(
         x: Tensor,
-        given: Tensor = None,
+        given: Tensor | None = None,
         *,
         axes: Axes,
         keepdims: bool,
@@ -109,7 +111,7 @@ def _spread(number: int, function: Function) -> Kernel:
 def _custom_spread(function: Function) -> Kernel:
     def apply(
         x: Tensor,
-        given: Tensor = None,
+        given: Tensor | None = None,
         *,
         axes: Axes,
         b: tuple[Any, ...] = (),
@@ -122,20 +124,20 @@ def _custom_spread(function: Function) -> Kernel:
 
 
 def _log_sum_exp(
-    x: Tensor, given: Tensor = None, *, axes: Axes, t: tuple[float, ...] = ()
+    x: Tensor, given: Tensor | None = None, *, axes: Axes, t: tuple[float, ...] = ()
 ) -> Tensor:
     return jax.nn.logsumexp(x, _axes(given, axes), keepdims=bool(padded(t, 0)[0]))
 
 
 def _moments(
-    x: Tensor, given: Tensor = None, *, axes: Axes, keepdims: bool, t: tuple[float, ...] = ()
+    x: Tensor, given: Tensor | None = None, *, axes: Axes, keepdims: bool, t: tuple[float, ...] = ()
 ) -> tuple[Tensor, Tensor]:
     axes, keepdims = _axes(given, axes) or None, keepdims or bool(padded(t, 0)[0])
     return jnp.mean(x, axes, keepdims=keepdims), jnp.var(x, axes, keepdims=keepdims)
 
 
 def _running(kind: str) -> Kernel:
-    def apply(x: Tensor, given: Tensor = None, *, i: tuple[int, ...]) -> Tensor:
+    def apply(x: Tensor, given: Tensor | None = None, *, i: tuple[int, ...]) -> Tensor:
         options = {"exclusive": bool(i[0]), "reverse": bool(i[1])}
         if given is None and len(i) == 2:
             return cumulative(kind, x.reshape(-1), 0, **options).reshape(x.shape)

@@ -21,7 +21,7 @@ from jaxops.formats.samediff._ops.kernel import (
     padded,
 )
 from jaxops.graph.ir._nodes import Role
-from jaxops.graph.ir._values import Tensor, check_result, require
+from jaxops.graph.ir._values import Integers, Tensor, check_result, require
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast, select
@@ -44,7 +44,7 @@ def _either(given: Tensor | None, i: Ints) -> Ints:
     return i if given is None else integers(given)
 
 
-def _reshape(x: Tensor, given: Tensor = None, *, i: Ints = ()) -> Tensor:
+def _reshape(x: Tensor, given: Tensor | None = None, *, i: Ints = ()) -> Tensor:
     order = i[0] if i and i[0] in (_ROW_MAJOR, _COLUMN_MAJOR) else None
     shape = _either(given, i[1:] if order else i)
     if order == _COLUMN_MAJOR:
@@ -52,8 +52,14 @@ def _reshape(x: Tensor, given: Tensor = None, *, i: Ints = ()) -> Tensor:
     return shapes.reshape(x, shape)
 
 
-def _transpose(x: Tensor, given: Tensor = None, *, i: Ints = ()) -> Arguments:
+def _transpose(x: Tensor, given: Tensor | None = None, *, i: Ints = ()) -> Arguments:
     return arguments(x, i or None if given is None else given)
+
+
+def _expand_dims(x: Tensor, axis: Tensor | None = None, *, i: Ints = ()) -> Tensor:
+    if not i and axis is None:
+        raise ValueError("it needs an axis, as an input or as an iArg")
+    return shapes.expand_dims(x, i[:1] or _either(axis, i))
 
 
 def _concat(*parts: Tensor, i: Ints = (), b: tuple[bool, ...] = ()) -> Tensor:
@@ -70,7 +76,9 @@ def _split(*inputs: Tensor, i: Ints) -> tuple[Tensor, ...]:
     return shapes.split(x, i[0], i[1] if len(i) > 1 else require(padded(given, 0)[0], "the axis"))
 
 
-def _split_sizes(x: Tensor, sizes: Tensor, axis: Tensor = 0, *, i: Ints = ()) -> tuple[Tensor, ...]:
+def _split_sizes(
+    x: Tensor, sizes: Tensor, axis: Integers = 0, *, i: Ints = ()
+) -> tuple[Tensor, ...]:
     return shapes.split(x, sizes, padded(i, axis)[0])
 
 
@@ -85,11 +93,13 @@ def _counted(types: Types, operation: Operation) -> list[np.dtype]:
     return _several(operation.properties.get("num", 0), types[0])
 
 
-def _tile(x: Tensor, given: Tensor = None, *, i: Ints = ()) -> Tensor:
+def _tile(x: Tensor, given: Tensor | None = None, *, i: Ints = ()) -> Tensor:
     return shapes.tile(x, i if len(i) == x.ndim else _either(given, i))
 
 
-def _pad(x: Tensor, amounts: Tensor, value: Tensor = None, *, i: Ints, t: Floats = ()) -> Tensor:
+def _pad(
+    x: Tensor, amounts: Tensor, value: Tensor | None = None, *, i: Ints, t: Floats = ()
+) -> Tensor:
     mode = {0: "constant", 1: "reflect", 2: "symmetric"}.get(i[0])
     if mode is None:
         raise ValueError(f"the mode must be 0, 1 or 2, but is {i[0]}")
@@ -107,7 +117,9 @@ def _slice(x: Tensor, *bounds: Tensor, i: Ints = ()) -> Tensor:
     return indexing.slice_by_size(x, *(bounds or np.reshape(i, (2, -1))))
 
 
-def _gather(x: Tensor, indices: Tensor = None, axis: Tensor = None, *, i: Ints = ()) -> Tensor:
+def _gather(
+    x: Tensor, indices: Tensor | None = None, axis: Tensor | None = None, *, i: Ints = ()
+) -> Tensor:
     if indices is None:
         indices = constant(i[1] if len(i) == 2 else i[1:], np.int32)
     return indexing.gather(x, indices, padded(i, 0)[0] if axis is None else axis)
@@ -136,7 +148,7 @@ def _linspace(
 
 
 def _fill(
-    shape: Tensor, value: Tensor = None, *, i: Ints = (), t: Floats = (), dtype: Any
+    shape: Tensor, value: Tensor | None = None, *, i: Ints = (), t: Floats = (), dtype: Any
 ) -> Tensor:
     value = constant((t or i)[0], dtype) if value is None else value.reshape(())
     return shapes.broadcast_to(value, shape)
@@ -173,7 +185,7 @@ def _where(condition: Tensor, *choices: Tensor) -> Tensor:
     return select(condition, *choices)
 
 
-def _top_k(x: Tensor, k: Tensor = None, *, i: Ints = ()) -> tuple[Tensor, Tensor]:
+def _top_k(x: Tensor, k: Tensor | None = None, *, i: Ints = ()) -> tuple[Tensor, Tensor]:
     return indexing.top_k(x, padded(i, 1)[0] if k is None else k)
 
 
@@ -206,9 +218,7 @@ KERNELS: dict[str, Kernel] = {
     "reshapeas": Kernel(lambda x, other: x.reshape(other.shape), Counts(2)),
     "transpose": Kernel(Row("transpose", _transpose)),
     "permute": Kernel(Row("transpose", _transpose)),
-    "expand_dims": Kernel(
-        lambda x, axis=None, *, i=(): shapes.expand_dims(x, i[:1] or axis), static=(1,)
-    ),
+    "expand_dims": Kernel(_expand_dims, static=(1,)),
     "squeeze": Kernel(
         lambda x, axes=None, *, i=(): shapes.squeeze(x, i or _either(axes, i) or None), static=(1,)
     ),

@@ -42,7 +42,9 @@ def _linspace(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
     return xp.linspace(start, stop, integer(count), dtype=start.dtype)
 
 
-def _split_by_sizes(x: Tensor, sizes: Tensor, axis: Tensor, *, num_split: int) -> Tensor:
+def _split_by_sizes(
+    x: Tensor, sizes: Tensor, axis: Tensor, *, num_split: int
+) -> tuple[Tensor, ...]:
     if sizes.size != num_split:
         raise ValueError(f"num_split is {num_split}, but there are {sizes.size} sizes")
     return shapes.split(x, sizes, axis)

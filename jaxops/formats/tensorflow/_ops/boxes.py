@@ -2,6 +2,7 @@
 
 import operator
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +35,13 @@ def _suppress(
     return indices[:size], kept[:size], count
 
 
-def _nms_v5(boxes: Tensor, *inputs: Tensor, pad_to_max_output_size: bool = False) -> Tensor:
+def _nms_v5(
+    boxes: Tensor, *inputs: Tensor, pad_to_max_output_size: bool = False
+) -> tuple[Tensor, ...]:
     return _suppress(intersection_over_union(boxes), *inputs, pad=pad_to_max_output_size)
 
 
-def _nms_v4(*inputs: Tensor, pad_to_max_output_size: bool = False) -> Tensor:
+def _nms_v4(*inputs: Tensor, pad_to_max_output_size: bool = False) -> tuple[Tensor, ...]:
     return _nms_v5(*inputs, pad_to_max_output_size=pad_to_max_output_size)[::2]
 
 
@@ -51,7 +54,7 @@ def _combined_nms(
     scores: Tensor,
     per_class: Tensor,
     total: Tensor,
-    iou_threshold: Tensor,
+    iou_threshold: Any,
     score_threshold: Tensor,
     *,
     pad_per_class: bool = False,
@@ -95,9 +98,7 @@ def _draw(images: Tensor, boxes: Tensor, colours: Tensor = _COLOURS) -> Tensor:
     return jnp.where(last[..., None] >= 0, palette[last % len(palette)], images)
 
 
-def _nms(
-    boxes: Tensor, scores: Tensor, limit: Tensor, iou_threshold: Tensor, *rest: Tensor
-) -> Tensor:
+def _nms(boxes: Tensor, scores: Tensor, limit: Tensor, iou_threshold: Any, *rest: Tensor) -> Tensor:
     return _nms_v5(boxes, scores, limit, iou_threshold, *rest)[0]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.formats.tensorflow._ops._attributes import INT64, Integers, channel_axis
+from jaxops.formats.tensorflow._ops._attributes import INT64, Ints, channel_axis
 from jaxops.graph.ir._nodes import Op, Role
 from jaxops.graph.ir._values import Tensor, check_result
 from jaxops.graph.ops import _convolution as convolution
@@ -36,12 +36,12 @@ def _spatial(values: Sequence[Any], data_format: str, name: str, neutral: Any = 
 
 
 def read_window(
-    strides: Integers = (),
+    strides: Ints = (),
     padding: str = "VALID",
-    explicit_paddings: Integers = (),
+    explicit_paddings: Ints = (),
     data_format: str = "NHWC",
-    dilations: Integers = (),
-    ksize: Integers = (),
+    dilations: Ints = (),
+    ksize: Ints = (),
 ) -> Window:
     """From the attributes of these names."""
     same = choose("padding", padding, {"SAME": True, "VALID": False, "EXPLICIT": False})
@@ -61,11 +61,11 @@ def _convolution(rank: int, groups: str = "implied") -> Row:
         x: Tensor,
         kernel: Tensor,
         *,
-        strides: Integers,
+        strides: Ints,
         padding: str,
-        explicit_paddings: Integers = (),
+        explicit_paddings: Ints = (),
         data_format: str = "NHWC" if rank == 2 else "NDHWC",
-        dilations: Integers = (1,) * (rank + 2),
+        dilations: Ints = (1,) * (rank + 2),
     ) -> Arguments:
         window = read_window(strides, padding, explicit_paddings, data_format, dilations)
         return arguments(x, kernel, window=window, groups=groups)
@@ -79,11 +79,11 @@ def _transposed(rank: int, *, depthwise: bool = False) -> Op:
         kernel: Tensor,
         x: Tensor,
         *,
-        strides: Integers,
+        strides: Ints,
         padding: str,
-        explicit_paddings: Integers = (),
+        explicit_paddings: Ints = (),
         data_format: str = "NHWC" if rank == 2 else "NDHWC",
-        dilations: Integers = (1,) * (rank + 2),
+        dilations: Ints = (1,) * (rank + 2),
     ) -> Tensor:
         window = read_window(strides, padding, explicit_paddings, data_format, dilations)
         kernel = kernel.reshape(*kernel.shape[:-2], 1, -1) if depthwise else kernel
@@ -99,11 +99,11 @@ def _conv_of_any_rank(
     x: Tensor,
     kernel: Tensor,
     *,
-    strides: Integers,
+    strides: Ints,
     padding: str,
-    explicit_paddings: Integers = (),
+    explicit_paddings: Ints = (),
     data_format: str = "CHANNELS_LAST",
-    dilations: Integers = (),
+    dilations: Ints = (),
     batch_dims: int = 1,
     groups: int = 1,
 ) -> Tensor:
@@ -121,10 +121,10 @@ def _conv_of_any_rank(
 def _max_pool(
     x: Tensor,
     *,
-    ksize: Integers,
-    strides: Integers,
+    ksize: Ints,
+    strides: Ints,
     padding: str,
-    explicit_paddings: Integers = (),
+    explicit_paddings: Ints = (),
     data_format: str = "NHWC",
 ) -> Arguments:
     if data_format == "NHWC" and ksize[-1] != 1:
@@ -143,14 +143,12 @@ def _max_pool_by_inputs(
 
 
 def _avg_pool(
-    x: Tensor, *, ksize: Integers, strides: Integers, padding: str, data_format: str = "NHWC"
+    x: Tensor, *, ksize: Ints, strides: Ints, padding: str, data_format: str = "NHWC"
 ) -> Arguments:
     return arguments(x, window=read_window(strides, padding, (), data_format, ksize=ksize))
 
 
-def _patches(
-    x: Tensor, ksize: Integers, strides: Integers, rates: Integers, padding: str, fill: Any
-) -> Tensor:
+def _patches(x: Tensor, ksize: Ints, strides: Ints, rates: Ints, padding: str, fill: Any) -> Tensor:
     """Every window of channels-last `x`, as (batch, *positions, elements of a window, channels)."""
     layout = "NHWC" if x.ndim == 4 else "NDHWC"
     same = choose("padding", padding, {"SAME": True, "VALID": False})
@@ -169,15 +167,13 @@ def _patches(
 
 
 def _extract_patches(
-    x: Tensor, *, ksizes: Integers, strides: Integers, rates: Integers = (1,) * 5, padding: str
+    x: Tensor, *, ksizes: Ints, strides: Ints, rates: Ints = (1,) * 5, padding: str
 ) -> Tensor:
     patches = _patches(x, ksizes, strides, rates, padding, 0)
     return patches.reshape(*patches.shape[:-2], math.prod(patches.shape[-2:]))
 
 
-def _dilate(
-    x: Tensor, kernel: Tensor, *, strides: Integers, rates: Integers, padding: str
-) -> Tensor:
+def _dilate(x: Tensor, kernel: Tensor, *, strides: Ints, rates: Ints, padding: str) -> Tensor:
     lowest = extremes(x.dtype)[0]
     patches = _patches(x, (1, *kernel.shape[:2], 1), strides, rates, padding, lowest)
     sums = jnp.where(patches == lowest, lowest, patches + kernel.reshape(-1, kernel.shape[2]))
@@ -187,8 +183,8 @@ def _dilate(
 def _max_pool_with_argmax(
     x: Tensor,
     *,
-    ksize: Integers,
-    strides: Integers,
+    ksize: Ints,
+    strides: Ints,
     padding: str,
     Targmax: np.dtype = INT64,
     include_batch_in_index: bool = False,

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import INT32, INT64
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, array_module, check_result, is_static, require
+from jaxops.graph.ir._values import Integers, Tensor, array_module, check_result, is_static, require
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
@@ -64,7 +64,7 @@ def update_slice(
     return jnp.ravel(x).at[where].set(value, unique_indices=True).reshape(x.shape)
 
 
-def _gather(x: Tensor, indices: Tensor, axis: Tensor = 0, *, batch_dims: int = 0) -> Tensor:
+def _gather(x: Tensor, indices: Tensor, axis: Integers = 0, *, batch_dims: int = 0) -> Tensor:
     return indexing.gather(x, _unwrapped(indices), axis, batch_dims)
 
 
@@ -137,7 +137,9 @@ def _in_top_k(scores: Tensor, targets: Tensor, k: Tensor) -> Tensor:
     return valid & (jnp.sum(scores > own, axis=1) < k)
 
 
-def _unique(outputs: int, x: Tensor, axis: Tensor = (), *, out_idx: np.dtype = INT32) -> Tensor:
+def _unique(
+    outputs: int, x: Tensor, axis: Tensor | tuple[()] = (), *, out_idx: np.dtype = INT32
+) -> tuple[Tensor, ...]:
     values, _, inverse, counts = indexing.unique(x, integer(axis) if len(axis) else 0)
     return (values, cast(inverse, out_idx), cast(counts, out_idx))[:outputs]
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.formats.tensorflow._ops import convolution
-from jaxops.formats.tensorflow._ops._attributes import Integers, channel_axis
+from jaxops.formats.tensorflow._ops._attributes import Ints, channel_axis
 from jaxops.formats.tensorflow._ops.arrays import mirror_pad
 from jaxops.formats.tensorflow._ops.resampling import resize_bilinear
 from jaxops.graph.ir._nodes import Op
@@ -147,12 +147,12 @@ def _fused_conv(
     x: Tensor,
     kernel: Tensor,
     *args: Tensor,
-    strides: Integers,
+    strides: Ints,
     padding: str,
-    explicit_paddings: Integers = (),
+    explicit_paddings: Ints = (),
     data_format: str = "NHWC",
     filter_format: str = "HWIO",
-    dilations: Integers = (1, 1, 1, 1),
+    dilations: Ints = (1, 1, 1, 1),
     fused_ops: tuple[str, ...] = (),
     epsilon: float = 1e-4,
     leakyrelu_alpha: float = 0.2,
@@ -190,7 +190,7 @@ def _fused_batch_norm(
 
 
 def _pad_and_conv(
-    x: Tensor, paddings: Tensor, kernel: Tensor, *, mode: str, strides: Integers, padding: str
+    x: Tensor, paddings: Tensor, kernel: Tensor, *, mode: str, strides: Ints, padding: str
 ) -> Tensor:
     x = mirror_pad(x, paddings, mode=mode)
     return convolution.OPS["Conv2D"].function(x, kernel, strides=strides, padding=padding)
@@ -204,7 +204,7 @@ def _resize_pad_and_conv(
     *,
     resize_align_corners: bool = False,
     mode: str,
-    strides: Integers,
+    strides: Ints,
     padding: str,
 ) -> Tensor:
     x = resize_bilinear(x, size, align_corners=resize_align_corners).astype(x.dtype)

@@ -9,7 +9,7 @@ from jax import lax
 from jaxops import linalg
 from jaxops.formats.tensorflow._ops._attributes import INT32
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, array_module
+from jaxops.graph.ir._values import Integers, Tensor, array_module
 from jaxops.graph.ops import _matrices as matrices
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
@@ -56,10 +56,12 @@ def _tridiagonal_solve(
     if perturb_singular:
         raise ValueError("perturb_singular is not supported")
     above, main, below = jnp.unstack(bands, axis=-2)
-    return lax.linalg.tridiagonal_solve(below.at[..., 0].set(0), main, above.at[..., -1].set(0), b)
+    return lax.linalg.tridiagonal_solve(
+        below.at[..., 0].set(0), main, above.at[..., -1].set(0), jnp.asarray(b)
+    )
 
 
-def _band(rows: int, columns: int, k: Tensor, align: str) -> tuple[np.ndarray, ...]:
+def _band(rows: int, columns: int, k: Integers, align: str) -> tuple[np.ndarray, ...]:
     """Where the diagonals `k` lie: the row and column of each packed entry, and if it is real."""
     low, high = integers(k)[0], integers(k)[-1]
     if low > high or not (-rows < low or low == 0) or not (high < columns or high == 0):
@@ -77,21 +79,21 @@ def _band(rows: int, columns: int, k: Tensor, align: str) -> tuple[np.ndarray, .
     return tuple(grid[0] if low == high else grid for grid in grids)
 
 
-def _diag_part(x: Tensor, k: Tensor, padding: Tensor, *, align: str = "RIGHT_LEFT") -> Tensor:
+def _diag_part(x: Tensor, k: Integers, padding: Tensor, *, align: str = "RIGHT_LEFT") -> Tensor:
     row, column, real = _band(x.shape[-2], x.shape[-1], k, align)
     return jnp.where(real, x[..., row * real, column * real], padding)
 
 
-def _set_diag(x: Tensor, diagonals: Tensor, k: Tensor, *, align: str = "RIGHT_LEFT") -> Tensor:
+def _set_diag(x: Tensor, diagonals: Tensor, k: Integers, *, align: str = "RIGHT_LEFT") -> Tensor:
     row, column, real = _band(x.shape[-2], x.shape[-1], k, align)
     return jnp.asarray(x).at[..., row[real], column[real]].set(diagonals[..., real])
 
 
 def _diag(
     diagonals: Tensor,
-    k: Tensor,
-    rows: Tensor,
-    columns: Tensor,
+    k: Integers,
+    rows: Integers,
+    columns: Integers,
     padding: Tensor,
     *,
     align: str = "RIGHT_LEFT",

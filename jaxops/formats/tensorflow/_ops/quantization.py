@@ -42,7 +42,7 @@ def _fake_quant(
 def _fake_quant_fixed(
     x: Tensor, *, min: float = -6.0, max: float = 6.0, num_bits: int = 8, narrow_range: bool = False
 ) -> Tensor:
-    low, high = np.float32(min), np.float32(max)
+    low, high = np.asarray(min, np.float32), np.asarray(max, np.float32)
     return _fake_quant(x, low, high, num_bits=num_bits, narrow_range=narrow_range)
 
 
@@ -55,7 +55,7 @@ def _round_trip(
     x: Tensor,
     low: Tensor,
     high: Tensor,
-    num_bits: Tensor = 8,
+    num_bits: Tensor | int = 8,
     *,
     signed_input: bool = True,
     range_given: bool = False,

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxops.formats.tensorflow._ops._attributes import FLOAT32, INT32, INT64
 from jaxops.graph.ir._nodes import Op, Role
-from jaxops.graph.ir._values import Tensor, canonical, check_result
+from jaxops.graph.ir._values import Integers, Tensor, canonical, check_result
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast
 from jaxops.graph.ops._layers import along
@@ -23,9 +23,9 @@ Sampler = Callable[..., Tensor]  # (key, shape, dtype, *the distribution's param
 _PHILOX = np.asarray(1, INT32)
 
 
-def _checked(shape: Tensor, dtype: np.dtype) -> tuple[int, ...]:
+def _checked(shape: Integers, dtype: np.dtype) -> tuple[int, ...]:
     shape = shapes.sizes(shape)
-    check_result(shape, np.zeros((), dtype).dtype)
+    check_result(shape, dtype)
     return shape
 
 
@@ -48,7 +48,9 @@ def _distribution(sample: Sampler, seeds: int = 0, default: np.dtype = FLOAT32) 
     return Op(draw, static=(0,), role=Role.RANDOM)
 
 
-def _integers(key: jax.Array, shape: Tensor, _: np.dtype, low: Tensor, high: Tensor) -> Tensor:
+def _integers(
+    key: jax.Array, shape: tuple[int, ...], _: np.dtype, low: Tensor, high: Tensor
+) -> Tensor:
     return jax.random.randint(key, shape, low, high, low.dtype)
 
 
@@ -58,21 +60,23 @@ def _uniform_integers(
     return _integers(draw_key(), _checked(shape, Tout), Tout, low, high)
 
 
-def _all_integers(key: jax.Array, shape: Tensor, dtype: np.dtype) -> Tensor:
+def _all_integers(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
     return jax.random.bits(key, shape, np.dtype(f"uint{8 * dtype.itemsize}")).view(dtype)
 
 
-def _truncated(key: jax.Array, shape: Tensor, dtype: np.dtype) -> Tensor:
+def _truncated(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
     return jax.random.truncated_normal(key, -2, 2, shape, dtype)
 
 
-def _truncated_by_row(key: jax.Array, shape: Tensor, _: np.dtype, *parameters: Tensor) -> Tensor:
+def _truncated_by_row(
+    key: jax.Array, shape: tuple[int, ...], _: np.dtype, *parameters: Tensor
+) -> Tensor:
     mean, deviation, low, high = (along(p.ravel(), 0, len(shape)) for p in parameters)
     low, high = (low - mean) / deviation, (high - mean) / deviation
     return mean + deviation * jax.random.truncated_normal(key, low, high, shape, mean.dtype)
 
 
-def _gamma(key: jax.Array, shape: Tensor, _: np.dtype, alpha: Tensor) -> Tensor:
+def _gamma(key: jax.Array, shape: tuple[int, ...], _: np.dtype, alpha: Tensor) -> Tensor:
     return jax.random.gamma(key, alpha, shape, alpha.dtype)
 
 
@@ -80,7 +84,7 @@ def _gamma_for_each(shape: Tensor, alpha: Tensor, *, draw_key: DrawKey) -> Tenso
     return _gamma(draw_key(), _checked((*shape, *alpha.shape), alpha.dtype), alpha.dtype, alpha)
 
 
-def _poisson(key: jax.Array, shape: Tensor, dtype: np.dtype, rate: Tensor) -> Tensor:
+def _poisson(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype, rate: Tensor) -> Tensor:
     return cast(jax.random.poisson(key, rate, shape), dtype)
 
 

@@ -19,7 +19,9 @@ from jaxops.graph.ops._tables import (
 )
 
 
-def _block_arguments(weights: tuple[Tensor, ...], use_peephole: bool) -> tuple[Tensor, ...]:
+def _block_arguments(
+    weights: tuple[Tensor, ...], use_peephole: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
     kernel, to_input, to_forget, to_output, bias = weights
     return kernel, bias, jnp.stack([to_input, to_forget, to_output]) if use_peephole else None
 
@@ -90,7 +92,7 @@ def _cudnn_weights(
 
 
 def _cudnn_layer(
-    mode: str, x: Tensor, weights: tuple[Tensor, ...], hidden: Tensor, cell: Tensor, **options: Any
+    mode: str, x: Tensor, weights: tuple[Any, ...], hidden: Any, cell: Any, **options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     if mode == "gru":
         y, hidden = rnn.gru(x, rnn.GRUWeights(*weights), hidden, **options)

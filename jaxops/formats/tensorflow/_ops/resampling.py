@@ -185,7 +185,7 @@ def _project(
     images: Tensor,
     transforms: Tensor,
     size: Tensor,
-    fill: Tensor = 0.0,
+    fill: Tensor | float = 0.0,
     *,
     dtype: np.dtype,
     interpolation: str,

@@ -10,7 +10,7 @@ import numpy as np
 from jaxops.formats.tensorflow._ops._attributes import INT32, INT64
 from jaxops.formats.tensorflow._ops.indexing import scatter_into
 from jaxops.graph.ir._nodes import Op
-from jaxops.graph.ir._values import Tensor, canonical, check_result, require
+from jaxops.graph.ir._values import Integers, Tensor, canonical, check_result, require
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast, divide, is_integer
@@ -30,7 +30,7 @@ def _products(rows: Tensor, ids: Tensor, count: int) -> Tensor:
     return jnp.ones((count, *rows.shape[1:]), rows.dtype).at[ends].set(running, mode="drop")
 
 
-def _unsorted(kind: str, x: Tensor, ids: Tensor, segments: Tensor) -> Tensor:
+def _unsorted(kind: str, x: Tensor, ids: Tensor, segments: Integers) -> Tensor:
     """Combines the rows of `x` that share an id. Those with a negative id are left out."""
     (count,) = shapes.sizes(segments)
     rows = x.reshape(ids.size, *x.shape[ids.ndim :])
@@ -60,7 +60,9 @@ def _sorted(kind: str, x: Tensor, ids: Tensor) -> Tensor:
     return result
 
 
-def _of_rows(kind: str, x: Tensor, indices: Tensor, ids: Tensor, count: Tensor = None) -> Tensor:
+def _of_rows(
+    kind: str, x: Tensor, indices: Tensor, ids: Tensor, count: Tensor | None = None
+) -> Tensor:
     rows = indexing.gather(x, indices)
     return _sorted(kind, rows, ids) if count is None else _unsorted(kind, rows, ids, count)
 
@@ -119,7 +121,7 @@ def _sparse_reshape(indices: Tensor, old: Tensor, new: Tensor) -> tuple[Tensor, 
 
 
 def _fill_empty_rows(
-    indices: Tensor, values: Tensor, shape: Tensor, default: Tensor
+    indices: Tensor, values: Tensor, shape: np.ndarray, default: Tensor
 ) -> tuple[Tensor, ...]:
     """The new indices and values, which rows were empty, and where each old entry went."""
     check_result((shapes.sizes(shape)[0], len(shape)), indices.dtype)
