@@ -26,13 +26,7 @@ from jaxops.graph.ir import _nodes
 from jaxops.graph.ir._errors import ModelError
 from jaxops.graph.ir._limits import Limits
 from jaxops.graph.ir._nodes import Kind, Node, Role, Stored, stored_node
-from jaxops.graph.ops._tables import (
-    Overrides,
-    Row,
-    override,
-    parameters,
-    table,
-)
+from jaxops.graph.ops._tables import Overrides, Row, override, parameters, table
 
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
 _FRAME_OPS = {

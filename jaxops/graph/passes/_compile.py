@@ -42,10 +42,7 @@ class Program:
 
 
 def compile_program(
-    source: Source,
-    outputs: Iterable[str] | None,
-    inputs: Iterable[str] | None,
-    limits: Limits,
+    source: Source, outputs: Iterable[str] | None, inputs: Iterable[str] | None, limits: Limits
 ) -> Program:
     """Prunes and structures the source. Its ops may still be missing: see `check_ops`."""
     check_size(source.nodes, limits)

@@ -15,10 +15,7 @@ from jaxops.graph.ops._activations import gelu
 from jaxops.graph.ops._elementwise import add_n
 from jaxops.graph.ops._indexing import gather
 from jaxops.graph.ops._shapes import split
-from jaxops.graph.ops._tables import (
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Row, arguments
 
 
 def _sum(*terms: Tensor | None) -> Tensor:

@@ -14,11 +14,7 @@ from jaxops.graph.ops import _convolution as convolution
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._layers import along
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 from jaxops.graph.ops._windows import Ints, Rule, Window, halves, inside
 
 _RULES: dict[str, Rule | None] = {

@@ -14,11 +14,7 @@ from jaxops.graph.ops import _activations as activations
 from jaxops.graph.ops import _elementwise as elementwise
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._elementwise import binary
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 
 _RENAMED = {
     "Abs": "absolute", "Acos": "arccos", "Acosh": "arccosh", "Add": "add", "And": "logical_and",

@@ -15,11 +15,7 @@ from jaxops.graph.ops._elementwise import cast, divide_no_nan
 from jaxops.graph.ops._layers import along, widen
 from jaxops.graph.ops._reductions import norm
 from jaxops.graph.ops._shapes import axis_index
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 
 
 def gemm(

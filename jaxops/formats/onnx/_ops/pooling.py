@@ -15,11 +15,7 @@ from jaxops.graph.ops._convolution import pool_window
 from jaxops.graph.ops._elementwise import absolute
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._reductions import norm, reduce, root
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 from jaxops.graph.ops._windows import Ints
 
 

@@ -16,11 +16,7 @@ from jaxops.graph.ops._elementwise import absolute, cast
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._reductions import arg_reduce, cumulative, reduce
 from jaxops.graph.ops._shapes import axis_index, integers
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 
 Axes = tuple[int, ...] | None
 Reducer = Callable[[Tensor, Axes, bool], Tensor]

@@ -14,11 +14,7 @@ from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._elementwise import cast, select
 from jaxops.graph.ops._layers import widen
 from jaxops.graph.ops._shapes import axis_index, integers
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 
 _DEPTH_MAJOR = {"DCR": False, "CRD": True}
 _PAD_MODES = {mode: mode for mode in ("constant", "reflect", "edge", "wrap")}

@@ -25,11 +25,7 @@ from jaxops.formats.samediff._ops.kernel import (
 from jaxops.graph.ir._values import Tensor
 from jaxops.graph.ops import _elementwise as shared
 from jaxops.graph.ops._elementwise import binary, cast, unary
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 
 Function = Callable[..., Tensor]
 Rows = dict[str, tuple[int, str | Function]]  # ND4J's number, and a shared op's name or a function
@@ -115,9 +111,7 @@ def _merge_max(*terms: Tensor) -> Tensor:
 
 KERNELS: dict[str, Kernel] = {
     **_transforms(
-        Family.TRANSFORM_FLOAT,
-        as_floating,
-        {"sqrt": (1, "sqrt"), "rsqrt": (3, "rsqrt")},
+        Family.TRANSFORM_FLOAT, as_floating, {"sqrt": (1, "sqrt"), "rsqrt": (3, "rsqrt")}
     ),
     **_transforms(
         Family.TRANSFORM_SAME,

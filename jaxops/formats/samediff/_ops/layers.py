@@ -25,11 +25,7 @@ from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._activations import leaky_relu
 from jaxops.graph.ops._elementwise import cast, divide_no_nan
 from jaxops.graph.ops._reductions import root
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 from jaxops.linalg import linear
 
 Ints = tuple[int, ...]

@@ -21,9 +21,7 @@ from jaxops.formats.samediff._ops.kernel import (
 from jaxops.graph.ir._values import Tensor
 from jaxops.graph.ops._activations import hard_sigmoid, leaky_relu
 from jaxops.graph.ops._elementwise import cast
-from jaxops.graph.ops._tables import (
-    Row,
-)
+from jaxops.graph.ops._tables import Row
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]

@@ -27,11 +27,7 @@ from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._elementwise import cast, select
 from jaxops.graph.ops._layers import along
 from jaxops.graph.ops._shapes import integer, integers
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]

@@ -16,11 +16,7 @@ from jaxops.graph.ops import _reductions as reductions
 from jaxops.graph.ops._elementwise import binary, cast, divide, select, unary
 from jaxops.graph.ops._layers import along, widen
 from jaxops.graph.ops._shapes import integer
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 
 _RENAMED = {
     "Abs": "absolute", "Acos": "arccos", "Acosh": "arccosh", "Add": "add", "AddN": "add_n",

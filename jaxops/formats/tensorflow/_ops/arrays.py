@@ -13,11 +13,7 @@ from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._shapes import integer, integers
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 
 
 def _shape(x: Tensor, *, out_type: np.dtype = INT32) -> np.ndarray:

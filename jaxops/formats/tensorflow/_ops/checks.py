@@ -8,9 +8,7 @@ from jax import lax
 from jaxops.formats.tensorflow._ops._attributes import INT32, PartialShape
 from jaxops.graph.ir._nodes import IDENTITY, Op, Role
 from jaxops.graph.ir._values import Tensor, is_static, known
-from jaxops.graph.ops._tables import (
-    Row,
-)
+from jaxops.graph.ops._tables import Row
 
 
 def _describe(value: Tensor, count: int) -> str:

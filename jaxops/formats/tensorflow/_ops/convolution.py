@@ -17,11 +17,7 @@ from jaxops.graph.ops import _shapes as shapes
 from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._reductions import extremes
 from jaxops.graph.ops._shapes import integers
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 from jaxops.graph.ops._windows import Window
 
 

@@ -17,11 +17,7 @@ from jaxops.graph.ops import _elementwise as elementwise
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _layers as layers
 from jaxops.graph.ops._choices import choose
-from jaxops.graph.ops._tables import (
-    Arguments,
-    Row,
-    arguments,
-)
+from jaxops.graph.ops._tables import Arguments, Row, arguments
 
 
 def _selu(x: Tensor) -> Tensor:

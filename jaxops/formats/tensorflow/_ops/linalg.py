@@ -16,9 +16,7 @@ from jaxops.graph.ops._choices import choose
 from jaxops.graph.ops._elementwise import cast
 from jaxops.graph.ops._layers import matmul, widen
 from jaxops.graph.ops._shapes import integer, integers
-from jaxops.graph.ops._tables import (
-    Row,
-)
+from jaxops.graph.ops._tables import Row
 
 # Whether short diagonals above, and below, the main one are packed to the left.
 _ALIGNMENTS = {

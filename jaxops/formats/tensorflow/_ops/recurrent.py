@@ -14,9 +14,7 @@ from jaxops.graph.ir._nodes import Op, Role
 from jaxops.graph.ir._values import Tensor, is_static
 from jaxops.graph.ops import _indexing as indexing
 from jaxops.graph.ops import _shapes as shapes
-from jaxops.graph.ops._tables import (
-    Row,
-)
+from jaxops.graph.ops._tables import Row
 
 
 def _block_arguments(
