@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops import _arrays
 from jaxops.graph.ir._values import Tensor
 from jaxops.graph.ops._elementwise import binary
 from jaxops.graph.ops._shapes import axis_index
@@ -28,7 +29,7 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 
 def widen(x: Tensor) -> Tensor:
     """`x` in float32, unless it is in float64: for sums that short floats would spoil."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return _arrays.widen(x)[0]
 
 
 def channel_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
