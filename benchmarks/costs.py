@@ -1,5 +1,6 @@
 """Costs that should stay in proportion. Each yields `(what, measured, the most allowed)`."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -64,6 +65,63 @@ def long_loops(_):
             20,
         )
     yield "the same, memory in states", runs[20000].temporary_bytes / z.nbytes, 2000
+
+
+def loop_buffers(_):
+    def filled(w, xs, steps):
+        def body(state):
+            k, h, rows = state
+            h = jnp.tanh((h + xs[k]) @ w)
+            return k + 1, h, rows.at[k].set(h)
+
+        return control.while_loop(lambda s: s[0] < steps, body, (0, xs[0], jnp.zeros_like(xs)))[2]
+
+    w = normal(0, 32, 32, scale=0.1)
+    long, short = (
+        in_jax(filled, w, normal(1, n, 4, 32), fixed=(np.int32(n),))("gradient").run
+        for n in (4000, 400)
+    )
+    yield "`while_loop` gradient with a buffer, 4,000 ÷ 400 steps", ratio(long, short), 15
+
+
+def shared_weights(_):
+    def decode(w, x):
+        def row(z):
+            def step(z):
+                return (jnp.tanh(z @ w), z[0])
+
+            return control.scan_while(lambda z: z.sum() < 5, step, z, max_steps=8).outputs
+
+        return jax.vmap(row)(x)
+
+    w, x = normal(0, 1024, 1024, scale=0.03), normal(1, 32, 1024)
+    for mode, most in zip(MODES, (1, 5)):
+        copies = in_jax(decode, w, x)(mode).temporary_bytes / w.nbytes
+        yield f"`scan_while` over 32 rows, memory ÷ their shared weight, {mode}", copies, most
+
+
+def unjitted_loops(_):
+    def looped(w):
+        z = jnp.ones(len(w))
+        return control.while_loop(lambda z: z[0] < 9, lambda z: z + 1 + jnp.tanh(z @ w), z).sum()
+
+    def listen(event, seconds, **_):
+        compilations.append("backend_compile" in event)
+
+    def arrays():
+        gc.collect()
+        return len(jax.live_arrays())
+
+    w, compilations = jnp.asarray(normal(0, 64, 64, scale=0.01)), []
+    for function in looped, jax.grad(looped):
+        function(w)
+    before = arrays()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    for function in [looped, jax.grad(looped)] * 10:
+        function(w)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    yield "Un-jitted `while_loop` and gradient, compilations in 10 more calls", sum(compilations), 0
+    yield "the same, more arrays held", arrays() - before, 0
 
 
 def large_graphs(folder):
@@ -136,6 +194,7 @@ import jaxops
 print(time.perf_counter() - start)
 """
 _MINILM = """
+import gc
 import json, re, sys, time, jax, numpy
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
@@ -168,6 +227,9 @@ def all_costs():
         for group in (
             loaded_lstm,
             long_loops,
+            loop_buffers,
+            shared_weights,
+            unjitted_loops,
             large_graphs,
             layouts,
             repeated_calls,

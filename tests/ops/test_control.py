@@ -99,9 +99,13 @@ def test_long_loops_recompute_little_and_store_little():
 def test_ten_times_the_steps_run_the_body_under_twenty_times_as_often():
     calls = []
 
+    def noted(count):
+        calls.append(None)
+        return count
+
     def body(state):
-        jax.debug.callback(lambda: calls.append(None))
-        return state[0] + 1, jnp.sin(state[1])
+        count = jax.pure_callback(noted, state[0], state[0])
+        return count + 1, jnp.sin(state[1] + count)
 
     gradient = jax.jit(jax.grad(lambda x, n: while_loop(lambda s: s[0] < n, body, (0, x))[1]))
     counts = []

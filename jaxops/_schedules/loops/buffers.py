@@ -79,13 +79,16 @@ class InPlace:
         eqn = self._producers[atom]
         if eqn.primitive.name == "add_any":
             return self.add(self.add(total, eqn.invars[0]), eqn.invars[1])
-        operands = [total, *map(self._values.read, eqn.invars[1:])]
-        position = _WRITES[eqn.primitive.name].rows
-        rows = lax.convert_element_type(operands[position], total.dtype)
-        if eqn.primitive.name == "dynamic_update_slice":
-            rows += lax.dynamic_slice(total, operands[2:], rows.shape, allow_negative_indices=False)
-        operands[position] = rows
-        return apply(eqn, *operands)
+        operands = [self._values.read(atom) for atom in eqn.invars]
+        rows = lax.convert_element_type(operands[_WRITES[eqn.primitive.name].rows], total.dtype)
+        if eqn.primitive.name == "scatter-add":
+            if total.dtype == atom.aval.dtype:
+                return apply(eqn, total, operands[1], rows)
+            # The equation holds a sum in its own dtype.
+            names = "dimension_numbers", "indices_are_sorted", "unique_indices", "mode"
+            return lax.scatter_add(total, operands[1], rows, **{n: eqn.params[n] for n in names})
+        rows += lax.dynamic_slice(total, operands[2:], rows.shape, allow_negative_indices=False)
+        return apply(eqn, total, rows, *operands[2:])
 
     def _read(self, eqn: JaxprEqn) -> jax.Array:
         """Reads in a loop of one step, and gives a zero that is known only after that.

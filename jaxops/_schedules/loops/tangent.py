@@ -17,7 +17,7 @@ from jaxops._schedules.linear_map import Arrays, Axis, Batch, LinearMap
 from jaxops._schedules.loops.activity import Step, closure, linearized, merge, select
 from jaxops._schedules.loops.forward import Loop, Result
 from jaxops._schedules.loops.rows import borrow_device, borrow_row, by_row, devices_of
-from jaxops._schedules.loops.sweep import Plan, load, new_stack, sweep
+from jaxops._schedules.loops.sweep import Plan, new_stack, sweep
 from jaxops._schedules.loops.tape import Tape
 from jaxops._schedules.program import Program, silently
 from jaxops._tracing import sparse_jvp
@@ -117,14 +117,14 @@ class Tangent(LinearMap):
             _, pull_back, state = jax.vjp(function, *primals, has_aux=True)
             return self.plan.stored(state), pull_back
 
-        def reverse(k: jax.Array, stored: list[Any], adjoint: Arrays) -> Any:
+        def reverse(k: jax.Array, stored: list[Any], cotangents: Any) -> Any:
             following, pull_back = silently(linearize, k, stored)
-            return following, *pull_back((adjoint, load(outputs, k)))
+            return following, *pull_back(cotangents)
 
         totals = [jnp.zeros_like(w, jnp.promote_types(w.dtype, jnp.float32)) for w in point.weights]
         if self.loop.length != 0 or not outputs:
             first = self.plan.stored(point.state)
-            tape = Tape(reverse, first, last, self.plan.gap, self.loop.checkpoints)
+            tape = Tape(reverse, first, last, outputs, self.plan.gap, self.loop.checkpoints)
             adjoint = totals, last, tape.blank()
             totals, last, _ = sweep(
                 tape.advance,

@@ -26,20 +26,27 @@ STATES_PER_STEP = 4  # the most that a step may tape. Above it, the pullback com
 
 
 class Tape:
-    """Both passes, for a `reverse` that takes a step's number, its state and the adjoint after it.
+    """Both passes of a step.
 
-    `reverse` gives the next state, the weights' cotangents and the adjoint before the step.
+    Args:
+        reverse: From a step's number, its state and the cotangents of its moving leaves and its
+            outputs, to the next state and the cotangents of the weights and the earlier leaves.
+        state: A state, for its types.
+        last: The cotangents of the last state's moving leaves.
+        outputs: Those of all the steps' outputs.
     """
 
     def __init__(
         self,
         reverse: Callable[..., Any],
         state: list[Any],
-        adjoint: Arrays,
+        last: Arrays,
+        outputs: Arrays,
         gap: int,
         checkpoints: int,
     ) -> None:
-        program = Program.of(reverse, jnp.int32(0), state, adjoint).inlined().pruned()
+        zero, self._outputs = jnp.int32(0), outputs
+        program = Program.of(reverse, zero, state, (last, load(outputs, zero))).inlined().pruned()
         self._program, self._eqns = program, program.jaxpr.eqns
         self._structure = jax.tree.structure(state)
         self._number, *inputs = program.inputs
@@ -49,7 +56,7 @@ class Tape:
         self._following = jax.tree.leaves(following)
         self._varying, self._late = self._downstream(self._state), self._downstream(self._adjoint)
 
-        producers = {var: eqn for eqn in self._eqns for var in eqn.outvars}
+        producers = {var: eqn for eqn in self._eqns if eqn in self._late for var in eqn.outvars}
         products = {k: Product.giving(atom, producers) for k, atom in enumerate(self._weights)}
         self._products = {k: product for k, product in products.items() if product}
         limit = STATES_PER_STEP * size(self._state)
@@ -105,7 +112,8 @@ class Tape:
         return following, [values[var] for var in saved]
 
     def _backward(self, number: jax.Array, saved: Arrays, totals: Arrays, after: Arrays) -> Any:
-        values = self._values(number, self._saved + self._adjoint, saved + after)
+        given = saved + after + load(self._outputs, number)
+        values = self._values(number, self._saved + self._adjoint, given)
         now = {k: atom for k, atom in enumerate(self._weights) if k not in self._products}
         wanted = [*now.values(), *self._earlier, *self._operands]
         step = InPlace(self._needed(wanted, values), values, number)
@@ -121,7 +129,7 @@ class Tape:
     def _needed(self, atoms: list[Any], known: Values) -> list[JaxprEqn]:
         """The equations that lead from the known values to these."""
         wanted, eqns = set(variables(atoms)).difference(known), []
-        early = bool(self._adjoint) and self._adjoint[0] not in known
+        early = self._adjoint[0] not in known
         for eqn in reversed(self._eqns):
             if early and eqn in self._late:
                 continue
