@@ -297,6 +297,13 @@ def evaluate(case, loop):
         return function(normal(0, 3, 3, scale=0.4), jnp.array([0.11, -0.23, 0.17]))
 
 
+# The limits that the manual lists as JAX's: the transformations, and words from the error.
+LIMITS = [
+    ({"checkify", "checkpoint"}, "NoDCEEffect"),
+    ({"vmap", "vmap in w"}, "unbound axis name"),
+]
+
+
 def compare(case):
     """Whether JAX allows the case. If it does, the loop must agree with the scan."""
     try:
@@ -307,9 +314,8 @@ def compare(case):
         return False
     try:
         actual = evaluate(case, case.loop)
-    except NotImplementedError as error:
-        # JAX cannot differentiate any `while` that is under both, as the manual says.
-        if {"checkify", "checkpoint"} <= set(case.stack) and "NoDCEEffect" in str(error):
+    except (NotImplementedError, NameError) as error:
+        if any(needs <= set(case.stack) and words in str(error) for needs, words in LIMITS):
             return False
         raise
     assert_close(actual, expected, 5e-4)

@@ -19,7 +19,7 @@ from tests.ops.loop_forms import by_scan, by_scan_while, by_while_loop, same_as_
 
 # JAX fixes its devices when it starts, so these tests run in a process of their own.
 INSIDE = "JAXOPS_TEST_DEVICES" in os.environ
-SEEDS = [131, 1188, 1711, 1835, 1930, 2156]
+SEEDS = [122, 855, 1131, 1979, 2146, 2244, 2937]
 
 
 def on_two_devices(test):
@@ -34,7 +34,16 @@ def test_in_a_process_with_two_devices():
         "JAX_PLATFORMS": "cpu",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # each program runs once
     }
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+    ]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 

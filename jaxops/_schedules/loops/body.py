@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from jaxops._checks import Check
@@ -80,11 +81,14 @@ def run_body(
     captured = jax.tree.map(jnp.asarray, (contents(test), contents(step), constants, limit))
     coupled = any(_couples_rows(eqn) for program in (test, step) for eqn in program.equations())
     length = limit if jax.tree.leaves(output_types) else 0
+    effects = {*test.jaxpr.effects, *step.jaxpr.effects}
+    names = {e.name for e in effects if type(e).__name__ == "NamedAxisEffect"}
+    axes = tuple((name, lax.axis_size(name)) for name in names)
     steps, last, outputs = run(
-        Loop(check.op, going, advance, length, checkpoints, coupled),
+        Loop(check.op, going, advance, length, checkpoints, coupled, axes),
         captured,
         _strong([*compress(leaves, changes), *(ref[...] for ref in refs)]),
-        has_effects=bool(test.jaxpr.effects or step.jaxpr.effects),
+        has_effects=bool(effects),
     )
     for ref, value in zip(refs, last[count:]):
         ref[...] = value

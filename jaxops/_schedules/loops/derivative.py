@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import zero_from_primal
+from jax.extend.core import set_current_trace, take_current_trace
 
 from jaxops._schedules.eager import compiled_once, staging
 from jaxops._schedules.linear_map import Arrays
@@ -38,7 +39,7 @@ def _with_derivative(loop: Loop, captured: Any, state: Arrays, result: Result | 
 
 @partial(_with_derivative.defjvp, symbolic_zeros=True)
 def _jvp(loop: Loop, primals: Any, tangents: Any) -> tuple[Result, Result]:
-    result, _, directions = _differentiate(loop, None, primals[:2], tangents[:2])
+    result, _, directions = _with_axes(loop, None, primals[:2], tangents[:2])
     return result, directions
 
 
@@ -54,8 +55,23 @@ def _with_next_derivative(loop: Loop, plan: Plan, captured: Any, state: Arrays, 
 
 @partial(_with_next_derivative.defjvp, symbolic_zeros=True)
 def _next_jvp(loop: Loop, plan: Plan, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    result, stack, directions = _differentiate(loop, plan, primals[:2], tangents[:2])
+    result, stack, directions = _with_axes(loop, plan, primals[:2], tangents[:2])
     return (result, plan.stored(stack)), (directions, _zeros(plan.stored(stack)))
+
+
+def _with_axes(loop: Loop, *arguments: Any) -> tuple[Result, Any, Result]:
+    """Differentiates where the loop's axes have their names, though their `vmap` has returned."""
+    if not loop.axes:
+        return _differentiate(loop, *arguments)
+    results = []
+    with take_current_trace() as current:
+
+        def within() -> None:
+            with set_current_trace(current):
+                results.append(_differentiate(loop, *arguments))
+
+        jax.make_jaxpr(within, axis_env=loop.axes)()  # JAX's one public way to declare an axis
+    return results.pop()
 
 
 def _differentiate(

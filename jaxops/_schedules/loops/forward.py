@@ -25,6 +25,7 @@ class Loop(NamedTuple):
         length: How many outputs there is room for.
         checkpoints: How many states reverse mode may store.
         coupled: Whether a step's result in one row depends on the other rows.
+        axes: The name and size of each mapped axis that the functions use.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Loop(NamedTuple):
     length: Any
     checkpoints: int
     coupled: bool
+    axes: tuple[tuple[Any, int], ...]
 
 
 class Result(NamedTuple):

@@ -160,7 +160,7 @@ class Tangent(LinearMap):
 
     def batched(self, point: Point, axes: Point, input_axes: Any, axis: Axis) -> Batch:
         """One loop for the whole batch, so that shared weights get one gradient, not one a row."""
-        if not jax.tree.leaves(axes) and not self.loop.coupled:
+        if not jax.tree.leaves(axes) and not self.loop.coupled and not self.loop.axes:
             return super().batched(point, axes, input_axes, axis)
         weight_axes = [
             0 if input_axes == 0 or 0 in (own, input_axes[k]) else None
