@@ -74,7 +74,7 @@ def _describe(value: Any) -> Hashable:
     return type(value), value
 
 
-def _describe_jaxpr(jaxpr: Jaxpr) -> Hashable:
+def _describe_jaxpr(jaxpr: Any) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def atoms(atoms: Any) -> Hashable:

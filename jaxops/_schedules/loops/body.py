@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
+from jax.ref import AbstractRef
 
 from jaxops._checks import Check
 from jaxops._schedules.linear_map import Arrays
@@ -81,7 +82,7 @@ def run_body(
     captured = jax.tree.map(jnp.asarray, (contents(test), contents(step), constants, limit))
     coupled = any(_couples_rows(eqn) for program in (test, step) for eqn in program.equations())
     length = limit if jax.tree.leaves(output_types) else 0
-    effects = {*test.jaxpr.effects, *step.jaxpr.effects}
+    effects: set[Any] = {*test.jaxpr.effects, *step.jaxpr.effects}
     names = {e.name for e in effects if type(e).__name__ == "NamedAxisEffect"}
     axes = tuple((name, lax.axis_size(name)) for name in names)
     steps, last, outputs = run(
@@ -152,7 +153,7 @@ def _as_weak_as(value: jax.Array, like: Any) -> jax.Array:
 
 
 def _is_ref(value: Any) -> bool:
-    return isinstance(jax.typeof(value), jax.ref.AbstractRef)
+    return isinstance(jax.typeof(value), AbstractRef)
 
 
 def _written(program: Program) -> list[bool]:

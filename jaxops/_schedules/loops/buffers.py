@@ -13,15 +13,15 @@ from jaxops._schedules.program import Program, Values, apply, size, variables, z
 
 
 class _Operands(NamedTuple):
-    index: int
+    start: int
     rows: int
 
 
 READS = {"dynamic_slice", "gather"}
 _WRITES = {
-    "dynamic_update_slice": _Operands(index=2, rows=1),
-    "scatter": _Operands(index=1, rows=2),
-    "scatter-add": _Operands(index=1, rows=2),
+    "dynamic_update_slice": _Operands(start=2, rows=1),
+    "scatter": _Operands(start=1, rows=2),
+    "scatter-add": _Operands(start=1, rows=2),
 }
 _WORTH_ORDERING = 8192  # bytes, below which a copy is as quick
 
@@ -110,7 +110,7 @@ class InPlace:
 
     def _write(self, eqn: JaxprEqn) -> None:
         operands = [self._values.read(atom) for atom in eqn.invars]
-        position = _WRITES[eqn.primitive.name].index
+        position = _WRITES[eqn.primitive.name].start
         for read in self._reads[eqn.invars[0]]:
             if all(var in self._values for var in variables(read.invars)):
                 zero = self._read(read).astype(operands[position].dtype)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.ref import AbstractRef
 
 from jaxops._schedules.linear_map import Arrays
 from jaxops._schedules.loops.buffers import READS, InPlace
@@ -143,7 +144,7 @@ class Tape:
         reached = set(sources)
         for eqn in self._eqns:
             if not reached.isdisjoint(variables(eqn.invars)):
-                refs = [v for v in variables(eqn.invars) if isinstance(v.aval, jax.ref.AbstractRef)]
+                refs = [v for v in variables(eqn.invars) if isinstance(v.aval, AbstractRef)]
                 reached.update([eqn, *eqn.outvars, *refs])
         return reached
 
