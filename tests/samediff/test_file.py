@@ -143,6 +143,7 @@ def test_tables_that_point_at_the_same_bytes_cannot_multiply(tmp_path, monkeypat
         return built[id(value)]
 
     monkeypatch.setattr(_flatbuffer, "_build", shared)
+    monkeypatch.setattr(_flatbuffer, "_room", lambda _: 0)  # measuring would expand it too
     (tmp_path / "bomb.fb").write_bytes(
         encode({"nodes": [{"outputNames": ["n" * 10_000] * 10_000}] * 10_000})
     )
