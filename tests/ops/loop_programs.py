@@ -297,15 +297,17 @@ def evaluate(case, loop):
         return function(normal(0, 3, 3, scale=0.4), jnp.array([0.11, -0.23, 0.17]))
 
 
-# The limits that the manual lists as JAX's: the transformations, and words from the error.
+# The limits that the manual lists: the transformations, and words from the error.
 LIMITS = [
+    ({"vmap"}, "ties together rows"),
+    ({"explicit"}, "ties together rows"),
     ({"checkify", "checkpoint"}, "NoDCEEffect"),
     ({"vmap", "vmap in w"}, "unbound axis name"),
 ]
 
 
 def compare(case):
-    """Whether JAX allows the case. If it does, the loop must agree with the scan."""
+    """Whether the case is allowed. If it is, the loop must agree with the scan."""
     try:
         expected = evaluate(case, by_scan)
     except Exception:  # JAX refuses a stack in many ways
@@ -334,7 +336,7 @@ def main(start, stop):
             print(seed, generate(seed), repr(error)[:300], flush=True)
         if seed % 20 == 19:
             jax.clear_caches()
-    print(f"{compared} agree, {failed} do not, and JAX refuses the rest")
+    print(f"{compared} agree, {failed} do not, and the rest are refused")
     return failed
 
 

@@ -247,6 +247,15 @@ def test_a_derivative_refuses_the_result_of_an_io_callback():
         jax.grad(lambda x: by_while_loop(body, x, 3))(1.0)
 
 
+def test_a_second_derivative_inside_a_vmap_refuses_rows_that_are_tied_and_stop_apart():
+    def row(x, steps):
+        return by_while_loop(lambda s: jnp.sin(lax.pmean(s, "rows") * x), x, steps)
+
+    second = jax.vmap(jax.jacfwd(jax.grad(row)), axis_name="rows")
+    with pytest.raises(NotImplementedError, match=r"while_loop: .*outside their `vmap`"):
+        jax.eval_shape(second, jnp.ones(2), jnp.array([1, 3]))
+
+
 def test_cond_may_not_write_to_a_ref():
     calls = jax.new_ref(0)
 

@@ -6,7 +6,7 @@ primitives the loop's predicate is never batched. Without `vmap` they cost nothi
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,11 @@ def if_live(live: jax.Array, tree: Any, otherwise: Any) -> Any:
 def borrowed(live: jax.Array, tree: Any) -> Any:
     """`tree`, with a live row's values in the rows of a `vmap` that are not live."""
     return jax.tree.map(lambda leaf: _borrow_p.bind(live, leaf)[0], tree)
+
+
+def shared(value: jax.Array, refusal: str) -> jax.Array:
+    """The value, which a `vmap` may not batch: that raises `refusal`."""
+    return _shared_p.bind(value, refusal=refusal)[0]
 
 
 def by_row(chosen: jax.Array, if_true: Any, if_false: Any) -> Any:
@@ -87,9 +92,9 @@ def _identity(name: str, position: int, batch: Callable[..., Any]) -> Primitive:
     """A primitive that gives one of its operands, until it is batched."""
     primitive = Primitive(f"jaxops_{name}")
     primitive.multiple_results = True
-    primitive.def_impl(lambda *operands: [operands[position]])
-    primitive.def_abstract_eval(lambda *types: [types[position]])
-    mlir.register_lowering(primitive, lambda _, *operands: [operands[position]])
+    primitive.def_impl(lambda *operands, **_: [operands[position]])
+    primitive.def_abstract_eval(lambda *types, **_: [types[position]])
+    mlir.register_lowering(primitive, lambda context, *operands, **_: [operands[position]])
     batching.primitive_batchers[primitive] = batch
     return primitive
 
@@ -114,6 +119,11 @@ def _batch_borrow(operands: Sequence[Any], axes: Sequence[Any]) -> tuple[list[An
     return [borrowed(live, rows)], [axes[1]]
 
 
+def _refuse(*_: Any, refusal: str) -> NoReturn:
+    raise NotImplementedError(refusal)
+
+
+_shared_p = _identity("shared", 0, _refuse)
 _any_p = _identity("any_row", 0, _batch_any)
 _if_live_p = _identity("if_live", 1, _batch_if_live)
 _borrow_p = _identity("borrowed", 1, _batch_borrow)

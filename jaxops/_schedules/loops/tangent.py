@@ -16,7 +16,7 @@ from jax import lax
 from jaxops._schedules.linear_map import Arrays, Axis, Batch, LinearMap
 from jaxops._schedules.loops.activity import Step, closure, linearized, merge, select
 from jaxops._schedules.loops.forward import Loop, Result
-from jaxops._schedules.loops.rows import borrow_device, borrow_row, by_row, devices_of
+from jaxops._schedules.loops.rows import borrow_device, borrow_row, by_row, devices_of, shared
 from jaxops._schedules.loops.sweep import Plan, new_stack, sweep
 from jaxops._schedules.loops.tape import Tape
 from jaxops._schedules.program import Program, silently
@@ -106,6 +106,12 @@ class Tangent(LinearMap):
         return with_derivative(point, outputs, given)
 
     def _sweep(self, point: Point, cotangents: Arrays, filled: int) -> Arrays:
+        if self.loop.coupled:  # Rows that each swept at their own pace would see the wrong steps.
+            refusal = (
+                f"{self.loop.name}: a collective or an `rbg` key ties together rows that may stop "
+                "at different steps, so a derivative of a gradient must be outside their `vmap`."
+            )
+            point = point._replace(steps=shared(point.steps, refusal))
         count = sum(self.moving)
         last = cotangents[:count]
         outputs = [jnp.moveaxis(y, self.batch_axes, 0) for y in cotangents[count:]]
