@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # Every example compiles, so a few fixed ones keep the suite quick and repeatable.
 settings.register_profile(
@@ -12,6 +12,7 @@ settings.register_profile(
     database=None,
     deadline=None,
     max_examples=12,
+    phases=[Phase.explicit, Phase.generate],  # shrinking would compile hundreds more
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -19,6 +20,24 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--mutations", type=int, default=150, help="mutated files for each fuzz test")
+    parser.addoption("--no-skips", action="store_true", help="fail where a test would skip")
+
+
+def _without_skips(report, config):
+    """A missing corpus or peer must not pass for a clean run."""
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"Skipping is not allowed: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _without_skips((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _without_skips((yield), collector.config)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxops import control, conv, init, linalg, rnn
+from jaxops import control, conv, init, kernels, linalg, rnn
 from jaxops.graph.ir._errors import DynamicShapeError, ModelError, UnsupportedOpError
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ __all__ = [
     "control",
     "conv",
     "init",
+    "kernels",
     "linalg",
     "load",
     "rnn",

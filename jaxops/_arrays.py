@@ -13,6 +13,11 @@ def widen(tree: Any) -> tuple[Any, np.dtype]:
     return cast(tree, jnp.promote_types(dtype, jnp.float32)), dtype
 
 
+def promote(tree: Any) -> Any:
+    """The arrays in their common dtype."""
+    return cast(tree, jnp.result_type(*jax.tree.leaves(tree)))
+
+
 def cast(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.astype(dtype), tree)
 

@@ -56,6 +56,11 @@ class Check:
         if value not in tuple(choices):
             self.fail(name, f"one of {list(choices)}", repr(value))
 
+    def functions(self, **functions: Any) -> None:
+        for name, function in functions.items():
+            if not callable(function):
+                self.fail(name, "a function, such as `jax.nn.relu`", repr(function))
+
     def count(self, name: str, value: Any, least: int) -> int:
         if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
             self.fail(name, f"an integer of at least {least}", repr(value))

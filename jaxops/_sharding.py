@@ -64,8 +64,11 @@ def on_any_mesh(function: Callable[_Arguments, _Result]) -> Callable[_Arguments,
 def _like(argument: Any, result: Any) -> PartitionSpec:
     spec: list[Any] = [None] * result.ndim
     for axis, (size, names) in enumerate(zip(argument.shape, argument.sharding.spec)):
-        nearest = sorted(range(result.ndim), key=lambda k, axis=axis: (k != axis, k))
-        fitting = [k for k in nearest if result.shape[k] == size and spec[k] is None]
+        # A result of another rank has lost or gained axes, and its batch is then likeliest first.
+        same = [axis] * (result.ndim == argument.ndim)
+        fitting = [
+            k for k in (*same, *range(result.ndim)) if result.shape[k] == size and spec[k] is None
+        ]
         if names and fitting:
             spec[fitting[0]] = names
     return PartitionSpec(*spec)

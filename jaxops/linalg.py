@@ -12,12 +12,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import min_dim
 from jax.typing import ArrayLike
 
 from jaxops._arrays import add_bias, widen
 from jaxops._checks import Check
-from jaxops._schedules import determinant as _determinant
-from jaxops._schedules import elimination as _elimination
+from jaxops._schedules import matrices as _matrices
 from jaxops._sharding import on_any_mesh, varying_like
 
 __all__ = [
@@ -72,7 +72,7 @@ class LU(NamedTuple):
     Attributes:
         lu: Both triangles packed in one matrix: `upper` on and above the diagonal, and `lower`
             below it, without its diagonal of ones.
-        permutation: `(*batch, n)`. Row `k` of the product is row `permutation[k]` of `a`.
+        permutation: `(*batch, rows)`. Row `k` of the product is row `permutation[k]` of `a`.
     """
 
     lu: jax.Array
@@ -80,21 +80,25 @@ class LU(NamedTuple):
 
     @property
     def lower(self) -> jax.Array:
-        """The lower triangular factor, with ones on its diagonal."""
-        return jnp.where(self._identity, 1, jnp.tril(self.lu))
+        """The lower factor, `(*batch, rows, min(rows, columns))`, with ones on its diagonal."""
+        return jnp.where(self._identity, 1, jnp.tril(self.lu))[..., : self._rank]
 
     @property
     def upper(self) -> jax.Array:
-        """The upper triangular factor."""
-        return jnp.triu(self.lu)
+        """The upper factor, `(*batch, min(rows, columns), columns)`."""
+        return jnp.triu(self.lu)[..., : self._rank, :]
+
+    @property
+    def _rank(self) -> int:
+        return min_dim(*self.lu.shape[-2:])
 
     @property
     def _identity(self) -> jax.Array:
-        return jnp.broadcast_to(jnp.eye(self.lu.shape[-1], dtype=bool), self.lu.shape)
+        return jnp.broadcast_to(jnp.eye(*self.lu.shape[-2:], dtype=bool), self.lu.shape)
 
     def unpack(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Three matrices `p, l, u` with `a = p @ l @ u`, as SciPy gives them."""
-        rows = jax.nn.one_hot(self.permutation, self.lu.shape[-1], dtype=self.lu.dtype)
+        rows = jax.nn.one_hot(self.permutation, self.lu.shape[-2], dtype=self.lu.dtype)
         return rows.mT, self.lower, self.upper
 
 
@@ -111,14 +115,16 @@ def _square(check: Check, name: str, value: ArrayLike) -> jax.Array:
 
 
 def _solving(
-    check: Check, method: Callable[..., jax.Array], a: jax.Array, b: ArrayLike
+    check: Check, method: Callable[..., jax.Array], a: jax.Array, b: ArrayLike, vectors: bool | None
 ) -> jax.Array:
     """Applies `method(a, columns)` to a right side in any of the shapes that `solve` takes."""
     b = _numbers(check, "b", b)
     n = a.shape[-1]
-    vectors = b.ndim == 1 or (
-        b.ndim == a.ndim - 1 and b.shape[-1] == n and _broadcasts(a.shape[:-2], b.shape[:-1])
-    )
+    check.choice("vectors", vectors, (None, True, False))
+    if vectors is None:
+        vectors = b.ndim == 1 or (
+            b.ndim == a.ndim - 1 and b.shape[-1] == n and _broadcasts(a.shape[:-2], b.shape[:-1])
+        )
     columns = b[..., None] if vectors else b
     if (
         columns.ndim < 2
@@ -146,7 +152,7 @@ def _broadcasts(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
 @jax.jit
 @on_any_mesh
 def lu(a: ArrayLike) -> LU:
-    """Factors square matrices with partial pivoting, as TensorFlow's and ND4J's `Lu` do.
+    """Factors `(*batch, rows, columns)` with partial pivoting, as TensorFlow's and ND4J's `Lu` do.
 
     The pivot is the first entry of largest magnitude. A singular matrix gives finite factors.
 
@@ -158,14 +164,17 @@ def lu(a: ArrayLike) -> LU:
         >>> bool(jnp.allclose(factors.lower @ factors.upper, a[factors.permutation], atol=1e-6))
         True
     """
-    matrices, dtype = widen(_square(Check("lu"), "a", a))
-    packed, permutation = _elimination.factor(matrices)
+    check = Check("lu")
+    matrices, dtype = widen(_numbers(check, "a", a))
+    if matrices.ndim < 2:
+        check.fail("a", "of shape (*batch, rows, columns)", matrices.shape)
+    packed, permutation = _matrices.factor(matrices)
     return LU(packed.astype(dtype), permutation)
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="vectors")
 @on_any_mesh
-def lu_solve(factors: LU, b: ArrayLike) -> jax.Array:
+def lu_solve(factors: LU, b: ArrayLike, *, vectors: bool | None = None) -> jax.Array:
     """`solve(a, b)` from `factors = lu(a)`, so that one factorisation serves many solves."""
     check = Check("lu_solve")
     if not isinstance(factors, (tuple, list)) or len(factors) != 2:
@@ -175,41 +184,49 @@ def lu_solve(factors: LU, b: ArrayLike) -> jax.Array:
     check.shape("factors.permutation", permutation, "*batch, n", *packed.shape[:-1])
 
     def substitute(packed: jax.Array, columns: jax.Array) -> jax.Array:
-        return _elimination.substitute(
+        return _matrices.substitute(
             packed, jnp.broadcast_to(permutation, packed.shape[:-1]), columns
         )
 
-    return _solving(check, substitute, packed, b)
+    return _solving(check, substitute, packed, b, vectors)
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="vectors")
 @on_any_mesh
-def solve(a: ArrayLike, b: ArrayLike) -> jax.Array:
+def solve(a: ArrayLike, b: ArrayLike, *, vectors: bool | None = None) -> jax.Array:
     """The `x` of `a @ x = b`. A singular `a` gives inf or NaN.
 
     Args:
         a: `(*batch, n, n)`.
-        b: Vectors `(*batch, n)` if it has one axis, or fits that with one axis fewer than `a`.
-            Otherwise columns `(*batch, n, k)`. The batch axes broadcast.
+        b: Vectors `(*batch, n)` or columns `(*batch, n, k)`. The batch axes broadcast.
+        vectors: Which of the two `b` is. By default it is vectors if it has one axis, or if it has
+            one axis fewer than `a` and fits as vectors. So `eye(3)` is vectors beside a batch of 1
+            or 3 matrices, and columns beside any other: say which where that can happen.
 
     Examples:
         >>> solve(jnp.array([[0.0, 2.0], [4.0, 0.0]]), jnp.array([2.0, 2.0])).tolist()
         [0.5, 1.0]
     """
     check = Check("solve")
-    return _solving(check, _elimination.solve, _square(check, "a", a), b)
+    return _solving(check, _matrices.solve, _square(check, "a", a), b, vectors)
 
 
-@partial(jax.jit, static_argnames=("lower", "adjoint"))
+@partial(jax.jit, static_argnames=("lower", "adjoint", "vectors"))
 @on_any_mesh
 def triangular_solve(
-    a: ArrayLike, b: ArrayLike, *, lower: bool = True, adjoint: bool = False
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    lower: bool = True,
+    adjoint: bool = False,
+    vectors: bool | None = None,
 ) -> jax.Array:
     """`solve` that reads one triangle of `a`, as TensorFlow's and ND4J's op does.
 
     Args:
         lower: Which triangle of `a` to read, before any `adjoint`.
         adjoint: Whether to solve with that triangle's conjugate transpose.
+        vectors: As for `solve`.
     """
     check = Check("triangular_solve")
     method = partial(
@@ -219,7 +236,7 @@ def triangular_solve(
         transpose_a=adjoint,
         conjugate_a=adjoint,
     )
-    return _solving(check, method, _square(check, "a", a), b)
+    return _solving(check, method, _square(check, "a", a), b, vectors)
 
 
 @jax.jit
@@ -233,7 +250,7 @@ def inv(a: ArrayLike) -> jax.Array:
                [0, 0.5]], dtype=bfloat16)
     """
     a = _square(Check("inv"), "a", a)
-    return solve(a, jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), a.shape))
+    return solve(a, jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), a.shape), vectors=False)
 
 
 @jax.jit
@@ -246,7 +263,7 @@ def det(a: ArrayLike) -> jax.Array:
         [[3.0, 0.0], [-1.0, 0.0]]
     """
     matrices, dtype = widen(_square(Check("det"), "a", a))
-    return _determinant.determinant(matrices).astype(dtype)
+    return _matrices.determinant(matrices).astype(dtype)
 
 
 class SignAndLog(NamedTuple):
@@ -257,8 +274,9 @@ class SignAndLog(NamedTuple):
 
 
 @jax.jit
+@on_any_mesh
 def slogdet(a: ArrayLike) -> SignAndLog:
     """The determinant's sign and the log of its magnitude, which do not overflow."""
     a, dtype = widen(_square(Check("slogdet"), "a", a))
-    sign, magnitude = jnp.linalg.slogdet(a)
+    sign, magnitude = _matrices.log_determinant(a)
     return SignAndLog(sign.astype(dtype), magnitude.astype(jnp.finfo(dtype).dtype))

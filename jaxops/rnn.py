@@ -4,6 +4,7 @@ from jaxops._rnn.gru import GRUGates, gru, gru_block_cell, gru_cell
 from jaxops._rnn.lstm import LSTMGates, LSTMState, lstm, lstm_block, lstm_block_cell, lstm_cell
 from jaxops._rnn.sequence import bidirectional
 from jaxops._rnn.simple import SRUOutputs, simple_rnn, sru, sru_cell
+from jaxops._rnn.unroll import unroll
 from jaxops._rnn.weights import GRUWeights, LSTMWeights, RNNWeights, SRUWeights
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "simple_rnn",
     "sru",
     "sru_cell",
+    "unroll",
 ]

@@ -19,8 +19,10 @@ def percentages(text):
     return [float(number) for number in re.findall(r"([\d.]+)%", text)]
 
 
-def test_the_demo_reaches_97_percent(tmp_path):
-    assert percentages(run("train_digits", tmp_path))[0] >= 97
+def test_the_demo_reaches_97_percent_through_the_kernels(tmp_path):
+    printed = run("train_digits", tmp_path)
+    assert percentages(printed)[0] >= 97
+    assert re.findall(r"(\w+): a kernel", printed) == ["separable_conv", "separable_conv", "rnn"]
     assert (tmp_path / "out" / "digits_loss.png").stat().st_size
 
 

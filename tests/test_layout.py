@@ -16,7 +16,7 @@ LAYERS = [
     {"_arrays", "_checks", "_sharding", "_tracing"},
     {"_native"},
     {"_schedules"},
-    {"_conv", "_rnn", "control", "conv", "init", "linalg", "rnn"},
+    {"_conv", "_rnn", "control", "conv", "init", "kernels", "linalg", "rnn"},
     {"graph"},
     {"formats"},
     {"cli", "nd4j"},
@@ -79,7 +79,17 @@ def test_importing_jaxops_loads_no_format_library():
 
 def public_names():
     """A line for each public name, with a function's arguments or a class's members."""
-    for module in ("", ".cli", ".control", ".conv", ".init", ".linalg", ".nd4j", ".rnn"):
+    for module in (
+        "",
+        ".cli",
+        ".control",
+        ".conv",
+        ".init",
+        ".kernels",
+        ".linalg",
+        ".nd4j",
+        ".rnn",
+    ):
         module = importlib.import_module(f"jaxops{module}")
         for name in module.__all__:
             value = getattr(module, name)

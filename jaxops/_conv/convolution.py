@@ -1,11 +1,15 @@
 """Dense, grouped, depthwise, separable and transposed convolution."""
 
+from collections.abc import Callable
+
 import jax
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops._conv.geometry import Padding, PerAxis, Signal, make_window, per_axis, read_signal
 from jaxops._schedules.conv import convolve, convolve_transposed
+
+Activation = Callable[[jax.Array], jax.Array]
 
 _AMPLE = 2**30  # a size that any window fits in
 
@@ -21,6 +25,7 @@ def conv(
     groups: int = 1,
     data_format: str | None = None,
     precision: lax.PrecisionLike = None,
+    activation: Activation | None = None,
 ) -> jax.Array:
     """Dense or grouped convolution over one to three spatial axes, as a cross-correlation.
 
@@ -30,12 +35,15 @@ def conv(
         bias: `(out,)`.
         strides: One step for all spatial axes, or one for each.
         padding: `"SAME"`, `"VALID"`, `"CAUSAL"` in 1-D, or a `(before, after)` pair for each
-            axis. An integer in place of a pair, or of all pairs, pads both sides.
+            axis. An integer in place of a pair, or of all pairs, pads both sides. `"CIRCULAR"`
+            and `"REFLECT"` pad by half the window with the input's own values, as in Flax.
         dilation: The distance between the kernel's taps.
         groups: How many equal groups the channels and the outputs fall into.
         data_format: `"NWC"`, `"NHWC"` or `"NDHWC"` by default; `"NCW"`, `"NCHW"` or `"NCDHW"` for
             channels first. It does not change the layout of the kernel.
         precision: `"highest"` keeps full float32 on GPUs that default to TF32.
+        activation: An elementwise function of the result. The depthwise and separable kernels
+            apply it as they store the result.
 
     Examples:
         >>> conv(jnp.ones((1, 4, 1)), jnp.ones((3, 1, 1)), padding="CAUSAL").ravel().tolist()
@@ -48,8 +56,9 @@ def conv(
     )
     _groups(signal, groups, kernel.shape[-1], "outputs of `kernel`")
     bias = signal.check.optional("bias", bias, "out,", kernel.shape[-1])
-    window = make_window(signal, kernel.shape[:-2], strides, padding, dilation)
-    return convolve(signal.x, kernel, None, bias, window, groups, precision)
+    _check_activation(signal, activation)
+    window = make_window(signal, kernel.shape[:-2], strides, padding, dilation, copying=True)
+    return convolve(signal.x, kernel, None, bias, window, groups, precision, activation)
 
 
 def depthwise_conv(
@@ -62,6 +71,7 @@ def depthwise_conv(
     dilation: PerAxis = 1,
     data_format: str | None = None,
     precision: lax.PrecisionLike = None,
+    activation: Activation | None = None,
 ) -> jax.Array:
     """Convolves each channel with kernels of its own. The options are those of `conv`.
 
@@ -78,8 +88,9 @@ def depthwise_conv(
     signal = read_signal("depthwise_conv", x, data_format)
     kernel = _depthwise_kernel(signal, "kernel", kernel)
     bias = signal.check.optional("bias", bias, "channels * multiplier,", kernel.shape[-1])
-    window = make_window(signal, kernel.shape[:-2], strides, padding, dilation)
-    return convolve(signal.x, kernel, None, bias, window, signal.channels, precision)
+    _check_activation(signal, activation)
+    window = make_window(signal, kernel.shape[:-2], strides, padding, dilation, copying=True)
+    return convolve(signal.x, kernel, None, bias, window, signal.channels, precision, activation)
 
 
 def separable_conv(
@@ -93,6 +104,7 @@ def separable_conv(
     dilation: PerAxis = 1,
     data_format: str | None = None,
     precision: lax.PrecisionLike = None,
+    activation: Activation | None = None,
 ) -> jax.Array:
     """A depthwise convolution, then a pointwise one, then the bias. See `conv` for the options.
 
@@ -124,8 +136,11 @@ def separable_conv(
         )
         pointwise, out = pointwise.reshape(pointwise.shape[-2:]), pointwise.shape[-1]
     bias = check.optional("bias", bias, "out,", out)
-    window = make_window(signal, kernel.shape[:-2], strides, padding, dilation)
-    return convolve(signal.x, kernel, pointwise, bias, window, signal.channels, precision)
+    _check_activation(signal, activation)
+    window = make_window(signal, kernel.shape[:-2], strides, padding, dilation, copying=True)
+    return convolve(
+        signal.x, kernel, pointwise, bias, window, signal.channels, precision, activation
+    )
 
 
 def conv_transpose(
@@ -168,12 +183,17 @@ def conv_transpose(
         window = make_window(signal, size, steps, padding, dilation, (_AMPLE,) * rank)
         axes = zip(signal.spatial, steps, window.spans, window.padding)
         output_size = tuple((n - 1) * step + span - sum(pads) for n, step, span, pads in axes)
-        if min(output_size) < 1:
+        if any(isinstance(n, int) and n < 1 for n in output_size):
             check.fail("padding", "small enough to leave some output", repr(padding))
-    window = make_window(signal, size, steps, padding, dilation, output_size)
+    window = make_window(signal, size, steps, padding, dilation, output_size, copying=True)
     if window.output_size(output_size) != signal.spatial:
         check.fail("output_size", f"a size that `conv` takes to {signal.spatial}", output_size)
     return convolve_transposed(signal.x, kernel, bias, window, groups, output_size, precision)
+
+
+def _check_activation(signal: Signal, activation: Activation | None) -> None:
+    if activation is not None:
+        signal.check.functions(activation=activation)
 
 
 def _groups(signal: Signal, groups: int, total: int, of: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, ParamSpec, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import max_dim
 from jax.typing import ArrayLike
 
 from jaxops._checks import Check
@@ -18,6 +19,7 @@ Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
 
 _Arguments = ParamSpec("_Arguments")
 _AXES = {1: "W", 2: "HW", 3: "DHW"}
+_MODES = ("CIRCULAR", "REFLECT")
 
 
 class Signal(NamedTuple):
@@ -84,17 +86,27 @@ def make_window(
     padding: Padding,
     dilation: PerAxis,
     spatial: Sequence[int] | None = None,
+    *,
+    copying: bool = False,
 ) -> Window:
-    """The window over the signal, or over one of the `spatial` sizes."""
+    """The window over the signal, or over one of the `spatial` sizes.
+
+    With `copying`, the padding may be made of the signal's own values.
+    """
     check, _, channels_first = signal
     rank, spatial = len(size), spatial or signal.spatial
     steps = per_axis(check, "strides", strides, rank)
     window = Window(
         tuple(size), steps, per_axis(check, "dilation", dilation, rank), (), channels_first
     )
+    if isinstance(padding, str):
+        check.choice("padding", padding.upper(), ("SAME", "VALID", "CAUSAL", *_MODES * copying))
+        if padding.upper() in _MODES:
+            window = window._replace(mode="wrap" if padding.upper() == "CIRCULAR" else "reflect")
+            padding = [((span - 1) // 2, span // 2) for span in window.spans]
     window = window._replace(padding=_pairs(check, padding, spatial, window))
     padded = tuple(n + sum(pads) for n, pads in zip(spatial, window.padding))
-    if any(0 < n < span for n, span in zip(padded, window.spans)):
+    if any(isinstance(n, int) and 0 < n < span for n, span in zip(padded, window.spans)):
         check.fail("x", f"at least as large as the window, {window.spans}, once padded", padded)
     return window
 
@@ -104,7 +116,6 @@ def _pairs(
 ) -> tuple[tuple[int, int], ...]:
     rank = len(spatial)
     if isinstance(padding, str):
-        check.choice("padding", padding.upper(), ("SAME", "VALID", "CAUSAL"))
         if padding.upper() == "VALID":
             return ((0, 0),) * rank
         if padding.upper() == "CAUSAL":
@@ -114,7 +125,9 @@ def _pairs(
                 )
             return ((window.spans[0] - 1, 0),)
         axes = zip(spatial, window.spans, window.strides)
-        totals = [max(span - 1 - (n - 1) % stride, 0) if n else 0 for n, span, stride in axes]
+        totals = [
+            0 if n == 0 else max_dim(span - 1 - (n - 1) % stride, 0) for n, span, stride in axes
+        ]
         return tuple((total // 2, total - total // 2) for total in totals)
     entries = list(padding) if isinstance(padding, (Sequence, np.ndarray)) else [padding] * rank
     if len(entries) != rank:

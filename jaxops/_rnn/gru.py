@@ -8,20 +8,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxops._arrays import add_bias
 from jaxops._checks import Check
 from jaxops._rnn.sequence import (
     SEQUENCE_OPTIONS,
     Activation,
     Cell,
-    check_activations,
+    affine,
+    jit_layer,
     read_matrices,
     read_state,
     read_step,
     read_steps,
 )
 from jaxops._rnn.weights import GRUWeights
-from jaxops._schedules.recurrence import Multiply
 from jaxops._sharding import on_any_mesh
 
 _CELL_OPTIONS = ("reset_after", "gate_activation", "candidate_activation")
@@ -42,36 +41,37 @@ def _layer(
     weights: GRUWeights,
     state: ArrayLike | None,
     reset_after: bool,
+    precision: lax.PrecisionLike,
     gate: Activation = jax.nn.sigmoid,
     squash: Activation = jnp.tanh,
 ) -> tuple[Cell, jax.Array]:
     projection, recurrent, bias = read_matrices(check, weights, GRUWeights, row.shape[-1], 3)
     units = len(recurrent)
-    check_activations(check, gate_activation=gate, candidate_activation=squash)
+    check.functions(gate_activation=gate, candidate_activation=squash)
     inner_bias = check.optional(
         "weights.recurrent_bias", weights.recurrent_bias, "3 * units,", 3 * units
     )
 
-    def step(multiply: Multiply, inner_bias: Any, hidden: jax.Array, projected: jax.Array) -> Any:
-        if reset_after:
-            recurred = add_bias(multiply(0, hidden), inner_bias)
-        else:
-            projected, recurred = add_bias(projected, inner_bias), multiply(0, hidden)
-        reset, update = jnp.split(
-            gate(projected[..., : 2 * units] + recurred[..., : 2 * units]), 2, axis=-1
-        )
-        memory = reset * recurred[..., 2 * units :] if reset_after else multiply(1, reset * hidden)
-        candidate = squash(projected[..., 2 * units :] + memory)
+    def step(weights: GRUWeights, x: jax.Array, hidden: jax.Array) -> Any:
+        projected = affine(x, weights.input, weights.bias, precision)
+
+        def recurred(state: jax.Array, part: slice) -> jax.Array:
+            bias = None if weights.recurrent_bias is None else weights.recurrent_bias[part]
+            return affine(state, weights.recurrent[:, part], bias, precision)
+
+        gates, last = slice(2 * units), slice(2 * units, None)
+        known = recurred(hidden, slice(None) if reset_after else gates)
+        reset, update = jnp.split(gate(projected[..., gates] + known[..., gates]), 2, axis=-1)
+        memory = reset * known[..., last] if reset_after else recurred(reset * hidden, last)
+        candidate = squash(projected[..., last] + memory)
         hidden = update * hidden + (1 - update) * candidate
-        return hidden, GRUGates(reset, update, candidate, hidden)
+        return GRUGates(reset, update, candidate, hidden), hidden
 
-    matrices = (recurrent,) if reset_after else tuple(jnp.split(recurrent, [2 * units], axis=1))
-    return Cell(step, projection, bias, matrices, inner_bias), read_state(
-        check, "state", state, row, units
-    )
+    cell = Cell(step, GRUWeights(projection, recurrent, bias, inner_bias))
+    return cell, read_state(check, "state", state, row, units)
 
 
-@partial(jax.jit, static_argnames=(*SEQUENCE_OPTIONS, *_CELL_OPTIONS))
+@jit_layer(*SEQUENCE_OPTIONS, *_CELL_OPTIONS)
 @on_any_mesh
 def gru(
     x: ArrayLike,
@@ -106,13 +106,24 @@ def gru(
     check = Check("gru")
     steps = read_steps(check, x, lengths, resets, time_major)
     cell, state = _layer(
-        check, steps.row, weights, state, reset_after, gate_activation, candidate_activation
+        check,
+        steps.row,
+        weights,
+        state,
+        reset_after,
+        precision,
+        gate_activation,
+        candidate_activation,
     )
-    gates, last = steps.run(cell, state, reverse, checkpoint, precision)
-    return gates.hidden, last
+
+    def hidden_only(*arguments: Any) -> tuple[jax.Array, jax.Array]:
+        hidden = cell.step(*arguments)[1]
+        return hidden, hidden
+
+    return Cell(hidden_only, cell.weights).over(steps, state, reverse, checkpoint)
 
 
-@partial(jax.jit, static_argnames=(*_CELL_OPTIONS, "precision"))
+@jit_layer(*_CELL_OPTIONS, "precision")
 def gru_cell(
     x: ArrayLike,
     weights: GRUWeights,
@@ -127,9 +138,9 @@ def gru_cell(
     check = Check("gru_cell")
     x = read_step(check, x)
     cell, state = _layer(
-        check, x, weights, state, reset_after, gate_activation, candidate_activation
+        check, x, weights, state, reset_after, precision, gate_activation, candidate_activation
     )
-    return cell.run_once(x, state, precision)[0]
+    return cell.once(x, state)[1]
 
 
 @partial(jax.jit, static_argnames="precision")
@@ -161,5 +172,5 @@ def gru_block_cell(
         "candidate_kernel", candidate_kernel, "inputs + units, units", x.shape[-1] + units, units
     )
     weights = GRUWeights.from_packed(gate_kernel, candidate_kernel, gate_bias, candidate_bias)
-    cell, h = _layer(check, x, weights, h, reset_after=False)
-    return cell.run_once(x, h, precision)[1]
+    cell, h = _layer(check, x, weights, h, reset_after=False, precision=precision)
+    return cell.once(x, h)[0]

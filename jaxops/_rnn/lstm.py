@@ -1,7 +1,7 @@
 """Long short-term memory."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,14 @@ from jaxops._rnn.sequence import (
     SEQUENCE_OPTIONS,
     Activation,
     Cell,
-    check_activations,
+    affine,
+    jit_layer,
     read_matrices,
     read_state,
     read_step,
     read_steps,
 )
 from jaxops._rnn.weights import LSTMWeights
-from jaxops._schedules.recurrence import Multiply
 from jaxops._sharding import on_any_mesh
 
 _ACTIVATIONS = ("gate_activation", "cell_activation", "output_activation")
@@ -33,6 +33,25 @@ class LSTMState(NamedTuple):
     cell: jax.Array
     hidden: jax.Array
 
+    @classmethod
+    def from_torch(cls, state: Any, cell: Any = None) -> Self:
+        """From PyTorch's `(h, c)`, which is in the other order, as a pair or as two arguments.
+
+        Each may have `torch.nn.LSTM`'s leading axis, for one layer and direction.
+        """
+        check, parts = Check("LSTMState.from_torch"), []
+        pair = state if cell is None else (state, cell)
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            check.fail("state", "the pair (h, c)", type(state).__name__)
+        for name, part in zip("ch", reversed(pair)):
+            part = check.floating(
+                name, part.detach().cpu().numpy() if hasattr(part, "detach") else part
+            )
+            if part.ndim == 3 and len(part) != 1:
+                check.fail(name, "of one layer and direction, such as `h[0]`", part.shape)
+            parts.append(part[0] if part.ndim == 3 else part)
+        return cls(*parts)
+
 
 class LSTMGates(NamedTuple):
     """All that one LSTM step computes, in ND4J's and TensorFlow's order."""
@@ -44,6 +63,13 @@ class LSTMGates(NamedTuple):
     candidate: jax.Array
     cell_tanh: jax.Array
     hidden: jax.Array
+
+
+def _blocks(
+    weights: LSTMWeights, x: jax.Array, hidden: jax.Array, precision: lax.PrecisionLike
+) -> Any:
+    total = affine(x, weights.input, weights.bias, precision)
+    return jnp.split(total + affine(hidden, weights.recurrent, None, precision), 4, axis=-1)
 
 
 def _gates(
@@ -78,31 +104,37 @@ def _gates(
 
 
 def _layer(
-    check: Check, row: Any, weights: LSTMWeights, state: Any, cell_clip: float, *options: Any
+    check: Check,
+    row: Any,
+    weights: LSTMWeights,
+    state: Any,
+    cell_clip: float,
+    precision: lax.PrecisionLike,
+    *options: Any,
 ) -> tuple[Cell, LSTMState]:
     projection, recurrent, bias = read_matrices(check, weights, LSTMWeights, row.shape[-1], 4)
     units = len(recurrent)
     peephole = check.optional("weights.peephole", weights.peephole, "3, units", 3, units)
-    check_activations(check, **dict(zip(_ACTIVATIONS, options)))
+    check.functions(**dict(zip(_ACTIVATIONS, options)))
     if cell_clip < 0:
         check.fail("cell_clip", "positive, or 0 for no clipping", cell_clip)
     if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 2):
         check.fail("state", "an LSTMState(cell, hidden)", type(state).__name__)
     cell, hidden = state or (None, None)
 
-    def step(multiply: Multiply, peephole: Any, state: LSTMState, projected: jax.Array) -> Any:
-        blocks = jnp.split(projected + multiply(0, state.hidden), 4, axis=-1)
-        gates = _gates(blocks, state.cell, peephole, cell_clip, *options)
-        return LSTMState(gates.cell, gates.hidden), gates.hidden
+    def step(weights: LSTMWeights, x: jax.Array, state: LSTMState) -> Any:
+        blocks = _blocks(weights, x, state.hidden, precision)
+        gates = _gates(blocks, state.cell, weights.peephole, cell_clip, *options)
+        return gates.hidden, LSTMState(gates.cell, gates.hidden)
 
     state = LSTMState(
         read_state(check, "state.cell", cell, row, units),
         read_state(check, "state.hidden", hidden, row, units),
     )
-    return Cell(step, projection, bias, (recurrent,), peephole, additive=True), state
+    return Cell(step, LSTMWeights(projection, recurrent, bias, peephole)), state
 
 
-@partial(jax.jit, static_argnames=(*SEQUENCE_OPTIONS, *_CELL_OPTIONS))
+@jit_layer(*SEQUENCE_OPTIONS, *_CELL_OPTIONS)
 @on_any_mesh
 def lstm(
     x: ArrayLike,
@@ -124,9 +156,11 @@ def lstm(
     """Runs an LSTM over a batch of sequences.
 
     Args:
-        x: `(batch, time, inputs)`, or `(time, batch, inputs)` if `time_major`.
+        x: `(batch, time, inputs)`, or `(time, batch, inputs)` if `time_major`. One sequence
+            may be `(time, inputs)`; then nothing else has a batch axis either.
         weights: See `LSTMWeights` for making or converting them.
-        state: The initial state; zeros by default.
+        state: The initial `(cell, hidden)`; zeros by default. A member of shape `(units,)` is
+            shared by the batch. PyTorch's order is the other: use `LSTMState.from_torch`.
         lengths: `(batch,)`. Past its length a row gives zeros and keeps its state, and nothing in
             its padding, NaN included, reaches a result or a gradient.
         resets: Booleans, shaped like `x` without its last axis. A true step starts from zero state.
@@ -154,11 +188,11 @@ def lstm(
     check = Check("lstm")
     steps = read_steps(check, x, lengths, resets, time_major)
     options = gate_activation, cell_activation, output_activation, coupled
-    cell, state = _layer(check, steps.row, weights, state, cell_clip, *options)
-    return steps.run(cell, state, reverse, checkpoint, precision)
+    cell, state = _layer(check, steps.row, weights, state, cell_clip, precision, *options)
+    return cell.over(steps, state, reverse, checkpoint)
 
 
-@partial(jax.jit, static_argnames=(*_CELL_OPTIONS, "precision"))
+@jit_layer(*_CELL_OPTIONS, "precision")
 def lstm_cell(
     x: ArrayLike,
     weights: LSTMWeights,
@@ -181,8 +215,8 @@ def lstm_cell(
     check = Check("lstm_cell")
     x = read_step(check, x)
     options = gate_activation, cell_activation, output_activation, coupled
-    cell, state = _layer(check, x, weights, state, cell_clip, *options)
-    return cell.run_once(x, state, precision)[0]
+    cell, state = _layer(check, x, weights, state, cell_clip, precision, *options)
+    return cell.once(x, state)[1]
 
 
 def _block_layer(
@@ -195,21 +229,22 @@ def _block_layer(
     peephole: ArrayLike | None,
     forget_bias: float,
     cell_clip: float,
+    precision: lax.PrecisionLike,
 ) -> tuple[Cell, LSTMState]:
-    c = check.shaped("c", c, "batch, units", *row.shape[:-1], None)
-    inputs, units = row.shape[-1], c.shape[-1]
-    state = LSTMState(c, read_state(check, "h", h, row, units))
+    inputs, units = row.shape[-1], read_step(check, c, "c").shape[-1]
+    state = LSTMState(read_state(check, "c", c, row, units), read_state(check, "h", h, row, units))
     kernel = check.shaped("kernel", kernel, "inputs + units, 4 * units", inputs + units, 4 * units)
     offset = check.optional("bias", bias, "4 * units,", 4 * units)
     peephole = check.optional("peephole", peephole, "3, units", 3, units)
 
-    def step(multiply: Multiply, extras: Any, state: LSTMState, projected: jax.Array) -> Any:
-        i, g, f, o = jnp.split(projected + multiply(0, state.hidden), 4, axis=-1)
-        gates = _gates((i, f + extras[1], g, o), state.cell, extras[0], cell_clip)
-        return LSTMState(gates.cell, gates.hidden), gates
+    def step(parameters: Any, x: jax.Array, state: LSTMState) -> Any:
+        weights, forget_bias = parameters
+        i, g, f, o = _blocks(weights, x, state.hidden, precision)
+        gates = _gates((i, f + forget_bias, g, o), state.cell, weights.peephole, cell_clip)
+        return gates, LSTMState(gates.cell, gates.hidden)
 
-    extras = peephole, jnp.asarray(forget_bias, kernel.dtype)
-    return Cell(step, kernel[:inputs], offset, (kernel[inputs:],), extras, additive=True), state
+    weights = LSTMWeights(kernel[:inputs], kernel[inputs:], offset, peephole)
+    return Cell(step, (weights, jnp.asarray(forget_bias, kernel.dtype))), state
 
 
 @partial(jax.jit, static_argnames=("cell_clip", "precision"))
@@ -246,8 +281,10 @@ def lstm_block_cell(
     """
     check = Check("lstm_block_cell")
     x = read_step(check, x)
-    cell, state = _block_layer(check, x, c, h, kernel, bias, peephole, forget_bias, cell_clip)
-    return cell.run_once(x, state, precision)[1]
+    cell, state = _block_layer(
+        check, x, c, h, kernel, bias, peephole, forget_bias, cell_clip, precision
+    )
+    return cell.once(x, state)[0]
 
 
 @partial(jax.jit, static_argnames=("cell_clip", "checkpoint", "precision"))
@@ -269,6 +306,6 @@ def lstm_block(
     check = Check("lstm_block")
     steps = read_steps(check, x, None, None, time_major=True)
     cell, state = _block_layer(
-        check, steps.row, c, h, kernel, bias, peephole, forget_bias, cell_clip
+        check, steps.row, c, h, kernel, bias, peephole, forget_bias, cell_clip, precision
     )
-    return steps.run(cell, state, False, checkpoint, precision)[0]
+    return cell.over(steps, state, False, checkpoint)[0]

@@ -1,7 +1,8 @@
 """What all recurrent layers share: layouts, lengths, resets and directions."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,100 +11,74 @@ from jax.typing import ArrayLike
 
 from jaxops._arrays import add_bias, cast, widen
 from jaxops._checks import Check
-from jaxops._schedules.layer import run_layer
-from jaxops._schedules.recurrence import Multiply
-from jaxops._sharding import varying_like
+from jaxops._rnn.unroll import Steps, read_marks
 
 Activation = Callable[[jax.Array], jax.Array]
 SEQUENCE_OPTIONS = ("reverse", "time_major", "checkpoint", "precision")
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 
 class Cell(NamedTuple):
-    """One kind of recurrent step, with its weights.
+    """One kind of recurrent step: `step(weights, x, state) -> (output, state)`.
 
-    Attributes:
-        step: `(multiply, extras, state, x @ projection + bias) -> (state, output)`.
-        recurrent: The matrices that `multiply` applies, once each in a step.
-        extras: Any other arrays that the step reads.
-        additive: Whether the step uses the projected input only in its sum with product 0.
+    It computes in float32 at least, and gives results of its arguments' common dtype.
     """
 
-    step: Callable[[Multiply, Any, Any, jax.Array], tuple[Any, Any]]
-    projection: jax.Array
-    bias: jax.Array | None
-    recurrent: tuple[jax.Array, ...]
-    extras: Any = None
-    additive: bool = False
+    step: Callable[[Any, jax.Array, Any], tuple[Any, Any]]
+    weights: Any
 
-    def run_once(self, x: jax.Array, state: Any, precision: lax.PrecisionLike) -> tuple[Any, Any]:
-        (x, state, (projection, bias, recurrent, extras)), dtype = widen((x, state, self[1:5]))
-        projected = add_bias(jnp.matmul(x, projection, precision=precision), bias)
+    def once(self, x: jax.Array, state: Any) -> tuple[Any, Any]:
+        arguments, dtype = widen((self.weights, x, state))
+        return cast(self.step(*arguments), dtype)
 
-        def multiply(k: int, h: jax.Array) -> jax.Array:
-            return jnp.matmul(h, recurrent[k], precision=precision)
+    def over(self, steps: Steps, state: Any, reverse: bool, checkpoint: bool) -> tuple[Any, Any]:
+        (weights, wide, state), dtype = widen((self.weights, steps.x, state))
+        # The kernels convert bfloat16 as they go, which spares two passes over the sequence.
+        x = steps.x if dtype == steps.x.dtype == jnp.bfloat16 else wide
 
-        return cast(self.step(multiply, extras, state, projected), dtype)
+        def cell(row: jax.Array, state: Any) -> tuple[Any, Any]:
+            output, state = self.step(weights, row.astype(wide.dtype), state)
+            return cast(output, row.dtype), state
+
+        return cast(steps._replace(x=x).run(cell, state, reverse, checkpoint), dtype)
 
 
-class Steps(NamedTuple):
-    """A checked batch of sequences, with time as the first axis.
+def affine(
+    x: jax.Array, matrix: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
+) -> jax.Array:
+    return add_bias(jnp.matmul(x, matrix, precision=precision), bias)
 
-    Attributes:
-        real: Which steps lie within their row's length, or `None` if all do.
+
+def jit_layer(
+    *static: str,
+) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    """`jax.jit`, which is bypassed for an activation that is not one of JAX's own functions.
+
+    Such an activation may close over parameters or be a module, so it is traced at every call.
     """
 
-    x: jax.Array
-    real: jax.Array | None
-    resets: jax.Array | None
-    time_major: bool
+    def decorate(layer: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        jitted = jax.jit(layer, static_argnames=static)
 
-    @property
-    def row(self) -> jax.ShapeDtypeStruct:
-        """One step's input."""
-        return jax.ShapeDtypeStruct(self.x.shape[1:], self.x.dtype)
+        @functools.wraps(layer)
+        def dispatch(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            pure = all(_is_pure(f) for name, f in kwargs.items() if name.endswith("activation"))
+            return (jitted if pure else layer)(*args, **kwargs)
 
-    def run(
-        self, cell: Cell, state: Any, reverse: bool, checkpoint: bool, precision: lax.PrecisionLike
-    ) -> tuple[Any, Any]:
-        """Every step's output in the caller's layout, and the last state."""
-        (x, state, weights), dtype = widen((self.x, state, cell[1:5]))
-        projection, bias, recurrent, extras = weights
-        wide = x.dtype
+        vars(dispatch).update({name: getattr(jitted, name) for name in _JIT_METHODS})
+        return dispatch
 
-        def step(multiply: Multiply, extras: Any, state: Any, row: Any) -> Any:
-            projected, (real, reset) = row
-            projected = jnp.zeros((), wide) if projected is None else projected
-            given = state if reset is None else _where(~reset, state)
-            following, output = cell.step(multiply, extras, given, projected)
-            if real is None:
-                return following, output
-            return _where(real, following, state), _where(real, output)
-
-        marks = self.real, self.resets
-        state = varying_like(state, x, weights, marks)
-        state, outputs = run_layer(
-            step,
-            x,
-            projection,
-            bias,
-            recurrent,
-            extras,
-            state,
-            marks,
-            additive=cell.additive,
-            reverse=reverse,
-            checkpoint=checkpoint,
-            precision=precision,
-        )
-        return cast((jax.tree.map(self.to_caller, outputs), state), dtype)
-
-    def to_caller(self, array: jax.Array) -> jax.Array:
-        return array if self.time_major else array.swapaxes(0, 1)
+    return decorate
 
 
-def _where(rows: jax.Array, chosen: Any, other: Any = None) -> Any:
-    other = jax.tree.map(jnp.zeros_like, chosen) if other is None else other
-    return jax.tree.map(lambda a, b: jnp.where(rows[..., None], a, b), chosen, other)
+_JIT_METHODS = ("lower", "trace", "eval_shape", "clear_cache")
+
+
+def _is_pure(activation: Any) -> bool:
+    name = str(getattr(activation, "__name__", ""))
+    return any(getattr(module, name, None) is activation for module in (jax.nn, jnp, lax))
 
 
 def read_steps(
@@ -113,39 +88,27 @@ def read_steps(
     resets: ArrayLike | None,
     time_major: bool,
 ) -> Steps:
-    axes = "time, batch" if time_major else "batch, time"
-    x = check.shaped("x", x, f"{axes}, inputs", None, None, None)
-    if resets is not None:
-        resets = check.dtype("resets", resets, "booleans", jnp.bool_, jnp.integer)
-        resets = check.shape("resets", resets, axes, *x.shape[:2]).astype(bool)
-        resets = resets if time_major else resets.T
-    x, real = x if time_major else x.swapaxes(0, 1), None
-    if lengths is not None:
-        lengths = check.dtype("lengths", lengths, "integers", jnp.integer)
-        lengths = check.shape("lengths", lengths, "batch,", x.shape[1]).astype(jnp.int32)
-        real = jnp.arange(len(x), dtype=jnp.int32)[:, None] < lengths[None]
-        x = _where(real, x)  # so that NaN in the padding reaches no gradient
-    return Steps(jnp.asarray(x), real, resets, time_major)
-
-
-def check_activations(check: Check, **activations: Activation) -> None:
-    for name, activation in activations.items():
-        if not callable(activation):
-            check.fail(name, "a function, such as `jax.nn.relu`", repr(activation))
-
-
-def read_step(check: Check, x: ArrayLike) -> jax.Array:
     x = check.floating("x", x)
+    if x.ndim != 2:
+        axes = "time, batch" if time_major else "batch, time"
+        check.shape("x", x, f"{axes}, inputs) or (time, inputs", None, None, None)
+    return read_marks(check, x, x.shape[:-1], lengths, resets, time_major)
+
+
+def read_step(check: Check, x: ArrayLike, name: str = "x") -> jax.Array:
+    x = check.floating(name, x)
     if x.ndim == 0:
-        check.fail("x", "of shape (*batch, inputs)", x.shape)
+        check.fail(name, "of shape (*batch, features)", x.shape)
     return x
 
 
 def read_state(check: Check, name: str, value: ArrayLike | None, row: Any, units: int) -> jax.Array:
-    """A part of the state for inputs like `row`, which is zero if `value` is `None`."""
-    if value is None:
-        return jnp.zeros((*row.shape[:-1], units), row.dtype)
-    return check.shaped(name, value, "batch, units", *row.shape[:-1], units)
+    """A part of the state for inputs like `row`: zero if `None`, and shared if `(units,)`."""
+    shape = (*row.shape[:-1], units)
+    state = jnp.zeros(shape, row.dtype) if value is None else check.floating(name, value)
+    if state.shape == (units,):
+        return jnp.broadcast_to(state, shape)
+    return check.shape(name, state, "batch, units" if row.shape[:-1] else "units,", *shape)
 
 
 def read_matrices(
@@ -187,7 +150,8 @@ def bidirectional(
         backward: The weights that read each row from its last real step.
         states: The initial state of each direction.
         merge: `"concat"`, `"sum"`, `"mean"`, or `None` for the pair of outputs.
-        **options: The layer's, such as `lengths`.
+        **options: The layer's, such as `lengths`. `resets` marks where an episode starts, and
+            each direction then reads each episode alone.
 
     Returns:
         The merged outputs, and the last state of each direction.
@@ -205,6 +169,9 @@ def bidirectional(
     if len(states) != 2:
         check.fail("states", "a pair, one for each direction", f"{len(states)} of them")
     ahead, first = layer(x, forward, states[0], **options)
+    if options.get("resets") is not None:
+        marks = options.get("lengths"), options["resets"], options.get("time_major", False)
+        options["resets"] = read_steps(check, x, *marks).episode_ends()
     behind, second = layer(x, backward, states[1], reverse=True, **options)
     return _MERGES[merge](ahead, behind), (first, second)
 

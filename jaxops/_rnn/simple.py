@@ -8,24 +8,23 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxops._arrays import cast, widen
 from jaxops._checks import Check
 from jaxops._rnn.sequence import (
     SEQUENCE_OPTIONS,
     Activation,
     Cell,
-    check_activations,
+    affine,
+    jit_layer,
     read_matrices,
     read_state,
     read_step,
     read_steps,
 )
 from jaxops._rnn.weights import RNNWeights, SRUWeights
-from jaxops._schedules.recurrence import Multiply
 from jaxops._sharding import on_any_mesh
 
 
-@partial(jax.jit, static_argnames=(*SEQUENCE_OPTIONS, "activation"))
+@jit_layer(*SEQUENCE_OPTIONS, "activation")
 @on_any_mesh
 def simple_rnn(
     x: ArrayLike,
@@ -45,22 +44,18 @@ def simple_rnn(
     The arguments and results are those of `gru`.
     """
     check = Check("simple_rnn")
-    check_activations(check, activation=activation)
+    check.functions(activation=activation)
     steps = read_steps(check, x, lengths, resets, time_major)
     projection, recurrent, bias = read_matrices(check, weights, RNNWeights, steps.x.shape[-1], 1)
     state = read_state(check, "state", state, steps.row, len(recurrent))
 
-    def step(multiply: Multiply, _: None, hidden: jax.Array, projected: jax.Array) -> Any:
-        hidden = activation(projected + multiply(0, hidden))
+    def step(weights: RNNWeights, x: jax.Array, hidden: jax.Array) -> Any:
+        projected = affine(x, weights.input, weights.bias, precision)
+        hidden = activation(projected + affine(hidden, weights.recurrent, None, precision))
         return hidden, hidden
 
-    return steps.run(
-        Cell(step, projection, bias, (recurrent,), additive=True),
-        state,
-        reverse,
-        checkpoint,
-        precision,
-    )
+    cell = Cell(step, RNNWeights(projection, recurrent, bias))
+    return cell.over(steps, state, reverse, checkpoint)
 
 
 class SRUOutputs(NamedTuple):
@@ -71,7 +66,11 @@ class SRUOutputs(NamedTuple):
 
 
 def _sru_layer(
-    check: Check, row: Any, weights: SRUWeights, state: ArrayLike | None
+    check: Check,
+    row: Any,
+    weights: SRUWeights,
+    state: ArrayLike | None,
+    precision: lax.PrecisionLike,
 ) -> tuple[Cell, jax.Array]:
     if not isinstance(weights, SRUWeights):
         check.fail("weights", "of type SRUWeights", type(weights).__name__)
@@ -81,19 +80,16 @@ def _sru_layer(
     )
     bias = check.optional("weights.bias", weights.bias, "2 * inputs,", 2 * units)
 
-    def step(_: Multiply, __: None, cell: jax.Array, projected: jax.Array) -> Any:
-        candidate, forget, reset = jnp.split(projected, 3, axis=-1)
-        forget = jax.nn.sigmoid(forget)
+    def step(weights: SRUWeights, x: jax.Array, cell: jax.Array) -> Any:
+        candidate, forget, reset = jnp.split(
+            affine(x, weights.input, weights.bias, precision), 3, axis=-1
+        )
+        forget, reset = jax.nn.sigmoid(forget), jax.nn.sigmoid(reset)
         cell = forget * cell + (1 - forget) * candidate
-        return cell, (cell, jax.nn.sigmoid(reset))
+        return reset * jnp.tanh(cell) + (1 - reset) * x, cell
 
     bias = None if bias is None else jnp.pad(bias, (units, 0))
-    return Cell(step, projection, bias, ()), read_state(check, "state", state, row, units)
-
-
-def _highway(x: jax.Array, cell: jax.Array, reset: jax.Array) -> jax.Array:
-    (x, cell, reset), dtype = widen((x, cell, reset))
-    return cast(reset * jnp.tanh(cell) + (1 - reset) * x, dtype)
+    return Cell(step, SRUWeights(projection, bias)), read_state(check, "state", state, row, units)
 
 
 @partial(jax.jit, static_argnames=SEQUENCE_OPTIONS)
@@ -124,9 +120,8 @@ def sru(
     """
     check = Check("sru")
     steps = read_steps(check, x, lengths, resets, time_major)
-    cell, state = _sru_layer(check, steps.row, weights, state)
-    outputs, last = steps.run(cell, state, reverse, checkpoint, precision)
-    return _highway(steps.to_caller(steps.x), *outputs), last
+    cell, state = _sru_layer(check, steps.row, weights, state, precision)
+    return cell.over(steps, state, reverse, checkpoint)
 
 
 @partial(jax.jit, static_argnames="precision")
@@ -140,6 +135,5 @@ def sru_cell(
     """One step of `sru` on `x` of shape `(batch, inputs)`."""
     check = Check("sru_cell")
     x = read_step(check, x)
-    cell, state = _sru_layer(check, x, weights, state)
-    following, outputs = cell.run_once(x, state, precision)
-    return SRUOutputs(_highway(x, *outputs), following)
+    cell, state = _sru_layer(check, x, weights, state, precision)
+    return SRUOutputs(*cell.once(x, state))

@@ -45,7 +45,7 @@ def _gathering(
 ) -> jax.Array:
     """Each output gathers its inputs."""
     # A padded copy of a large input costs more than a strided convolution of it.
-    large = x.size * x.dtype.itemsize > _LARGE_BYTES
+    large = isinstance(x.size, int) and x.size * x.dtype.itemsize > _LARGE_BYTES
     if large and max(window.strides) > 1 and math.prod(window.size) <= _FEW_TAPS:
         views = window.clipped_taps(x)
         return _total(_pad(times(part, kernel[tap]), missed) for tap, part, missed in views)
@@ -73,7 +73,7 @@ def _scattering(window: Window, x: jax.Array, kernel: jax.Array) -> jax.Array:
         phases = {
             (*phase, k): part
             for phase, array in phases.items()
-            for k, part in enumerate(_deal(array, axis, stride))
+            for k, part in enumerate(_phases(array, axis, stride))
         }
     terms = []
     for tap in itertools.product(*map(range, window.size)):
@@ -85,12 +85,12 @@ def _scattering(window: Window, x: jax.Array, kernel: jax.Array) -> jax.Array:
     return _total(terms)[:, *(slice(extra, extra + size) for extra, size in zip(reach, outputs))]
 
 
-def _deal(array: jax.Array, axis: int, hands: int) -> list[jax.Array]:
-    """`array[k::hands]` along `axis` for each k, in a form that transposes to one concatenation."""
-    if hands == 1:
+def _phases(array: jax.Array, axis: int, stride: int) -> list[jax.Array]:
+    """`array[k::stride]` along `axis` for each k, in a form that transposes to one concatenation."""
+    if stride == 1:
         return [array]
-    split = array.reshape(*array.shape[:axis], -1, hands, *array.shape[axis + 1 :])
-    return [part.squeeze(axis + 1) for part in jnp.split(split, hands, axis + 1)]
+    split = array.reshape(*array.shape[:axis], -1, stride, *array.shape[axis + 1 :])
+    return [part.squeeze(axis + 1) for part in jnp.split(split, stride, axis + 1)]
 
 
 def _by_bands(part: jax.Array, weights: jax.Array) -> jax.Array:
@@ -103,7 +103,7 @@ def _by_bands(part: jax.Array, weights: jax.Array) -> jax.Array:
     rows = max(1, height // _BANDS)
     # Rounding to the full precision changes nothing, but keeps the reduction out of that loop.
     precision = jnp.finfo(weights.dtype)
-    spread = jnp.broadcast_to(weights, (len(part), rows, *part.shape[2:]))
+    spread = jnp.broadcast_to(weights, (part.shape[0], rows, *part.shape[2:]))
     spread = lax.reduce_precision(spread, precision.nexp, precision.nmant)
     bands = [part[:, start : start + rows] for start in range(0, height, rows)]
     return jnp.concatenate([band * spread[:, : band.shape[1]] for band in bands] or [part], axis=1)
@@ -123,7 +123,7 @@ def _by_taps(window: Window, x: jax.Array, kernel: jax.Array) -> jax.Array:
         seen = lax.dynamic_slice_in_dim(x, start, (outputs[0] - 1) * window.strides[0] + 1, axis=1)
         return total + _gathering(row, seen, weights[None], _by_bands), None
 
-    zeros = varying_like(jnp.zeros((len(x), *outputs, x.shape[-1]), x.dtype), x, kernel)
+    zeros = varying_like(jnp.zeros((x.shape[0], *outputs, x.shape[-1]), x.dtype), x, kernel)
     return lax.scan(add_row, zeros, (window.dilation[0] * jnp.arange(len(kernel)), kernel))[0]
 
 

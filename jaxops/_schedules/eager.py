@@ -35,17 +35,23 @@ def compiled_once(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def run_compiled(jaxpr: Jaxpr, *operands: Any) -> list[Any]:
-    return _jitted(_Keyed(_describe(jaxpr), jaxpr))(*operands)
+    return _jitted(keyed(jaxpr))(*operands)
 
 
 @dataclass(frozen=True)
-class _Keyed:
+class Keyed:
+    """A value that is hashed and compared by its key."""
+
     key: Hashable
     value: Any = field(compare=False)
 
 
+def keyed(jaxpr: Jaxpr) -> Keyed:
+    return Keyed(_describe(jaxpr), jaxpr)
+
+
 @functools.lru_cache(maxsize=128)
-def _jitted(jaxpr: _Keyed) -> Callable[..., list[Any]]:
+def _jitted(jaxpr: Keyed) -> Callable[..., list[Any]]:
     def loop(*operands: Any) -> list[Any]:
         return jax.core.eval_jaxpr(jaxpr.value, [], *operands)
 
@@ -70,7 +76,7 @@ def _describe(value: Any) -> Hashable:
     try:
         hash(value)
     except TypeError:
-        return _Keyed(id(value), value)
+        return Keyed(id(value), value)
     return type(value), value
 
 

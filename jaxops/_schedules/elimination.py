@@ -1,4 +1,4 @@
-"""Chooses between LAPACK, or a backend's equivalent, and elimination in vector lanes."""
+"""Gaussian elimination in plain JAX: by LAPACK or a backend's equivalent, or in vector lanes."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._schedules import lanes
+from jaxops._schedules.choice import on_cpu
 
 # Lanes unroll the elimination, so compile time limits the order and needs a batch to repay it.
 _FEWEST_MATRICES = 256
@@ -20,20 +21,18 @@ Factors = tuple[jax.Array, jax.Array]
 
 
 def _fits_lanes(a: jax.Array, largest: int, columns: int = 1) -> bool:
+    if not all(isinstance(size, int) for size in (*a.shape, columns)) or jnp.iscomplexobj(a):
+        return False
     n, many = a.shape[-1], math.prod(a.shape[:-2]) >= _FEWEST_MATRICES
-    return many and 1 < n <= largest and 0 < columns <= 2 * n and not jnp.iscomplexobj(a)
-
-
-def _on_cpu(tuned: Callable[..., Any], standard: Callable[..., Any], *arguments: jax.Array) -> Any:
-    return lax.platform_dependent(*arguments, cpu=tuned, default=standard)
+    return many and 1 < n == a.shape[-2] <= largest and 0 < columns <= 2 * n
 
 
 def factor(a: jax.Array) -> Factors:
     """The packed factors and the permutation."""
     if _fits_lanes(a, _LARGEST_UNROLLED):
-        return _on_cpu(_factor_in_lanes, _factor, a)
+        return on_cpu(_factor_in_lanes, _factor, a)
     if _fits_lanes(a, _LARGEST_FACTORED):
-        return _on_cpu(_factor_in_lanes_unless_differentiated, _factor, a)
+        return on_cpu(_factor_in_lanes_unless_differentiated, _factor, a)
     return _factor(a)
 
 
@@ -60,7 +59,7 @@ def substitute(packed: jax.Array, permutation: jax.Array, b: jax.Array) -> jax.A
         return lanes.from_lanes(x, b.shape[:-2])
 
     if _fits_lanes(packed, _LARGEST_UNROLLED, b.shape[-1]):
-        return _on_cpu(in_lanes, _substitute, packed, permutation, b)
+        return on_cpu(in_lanes, _substitute, packed, permutation, b)
     return _substitute(packed, permutation, b)
 
 
@@ -70,7 +69,7 @@ def _substitute(packed: jax.Array, permutation: jax.Array, b: jax.Array) -> jax.
     return lax.linalg.triangular_solve(packed, b, left_side=True, lower=False)
 
 
-def _substitute_transposed(packed: jax.Array, permutation: jax.Array, b: jax.Array) -> jax.Array:
+def substitute_transposed(packed: jax.Array, permutation: jax.Array, b: jax.Array) -> jax.Array:
     triangular = partial(lax.linalg.triangular_solve, packed, left_side=True, transpose_a=True)
     x = triangular(triangular(b, lower=False), lower=True, unit_diagonal=True)
     unpermute = jnp.vectorize(lambda x, order: x.at[order].set(x), signature="(n,k),(n)->(n,k)")
@@ -80,18 +79,17 @@ def _substitute_transposed(packed: jax.Array, permutation: jax.Array, b: jax.Arr
 def solve(a: jax.Array, b: jax.Array) -> jax.Array:
     """The `x` of `a @ x = b`. JAX's rule for linear solves lets its derivatives reuse factors."""
     if _fits_lanes(a, _LARGEST_UNROLLED, b.shape[-1]):
-        return _on_cpu(_solve_in_lanes, _solve, a, b)
+        return on_cpu(_solve_in_lanes, _solve, a, b)
     return _solve(a, b)
 
 
 def _solve(a: jax.Array, b: jax.Array) -> jax.Array:
-    # LAPACK reads by columns, so the transpose is what it can factor without rearranging.
-    factors = factor(lax.stop_gradient(a).mT)
+    factors = factor(lax.stop_gradient(a))
     return lax.custom_linear_solve(
-        partial(_apply, a),
+        partial(product, a),
         b,
-        lambda _, b: _substitute_transposed(*factors, b),
         lambda _, b: _substitute(*factors, b),
+        lambda _, b: substitute_transposed(*factors, b),
     )
 
 
@@ -102,10 +100,10 @@ def _solve_in_lanes(a: jax.Array, b: jax.Array) -> jax.Array:
         return lanes.from_lanes(method(*factors, lanes.to_lanes(b)), b.shape[:-2])
 
     forwards, backwards = partial(by, lanes.substitute), partial(by, lanes.substitute_transposed)
-    return lax.custom_linear_solve(partial(_apply, a), b, forwards, backwards)
+    return lax.custom_linear_solve(partial(product, a), b, forwards, backwards)
 
 
-def _apply(a: jax.Array, x: jax.Array) -> jax.Array:
+def product(a: jax.Array, x: jax.Array) -> jax.Array:
     if x.shape[-1] == 1:  # so that the gradient in `a` is one fused outer product
         return (a * x.mT).sum(-1, keepdims=True)
     return jnp.matmul(a, x, precision="highest")

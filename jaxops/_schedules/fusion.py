@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._schedules.choice import on_cpu
+
 
 def stored(array: jax.Array) -> jax.Array:
     """The array, computed once into memory and not again inside each loop that reads it.
@@ -19,4 +21,4 @@ def stored(array: jax.Array) -> jax.Array:
 def stored_on_cpu(array: jax.Array) -> jax.Array:
     if array.ndim == 0 or not jnp.issubdtype(array.dtype, jnp.floating):
         return array
-    return lax.platform_dependent(array, cpu=stored, default=lambda array: array)
+    return on_cpu(stored, lambda array: array, array)

@@ -17,6 +17,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
+from jaxops._schedules.choice import one_device
 from jaxops._schedules.fusion import stored_on_cpu
 from jaxops._tracing import Partition, perturbed
 
@@ -106,11 +107,12 @@ def _scan_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> tuple[Any,
     (offsets, weights), directions = primals[:2], tangents[1]
     results = jax.eval_shape(partial(_scan, recurrence, False, {}), *primals)[1] if weights else {}
     # Stacking a product's results pays only while they are not much larger than its weight.
+    sizes = {k: math.prod(result.shape[1:]) for k, (_, result) in results.items()}
     hoisted = [
         k
-        for k, (_, result) in results.items()
+        for k, size in sizes.items()
         if perturbed(directions[k])
-        and (k in offsets or math.prod(result.shape[1:]) <= 2 * weights[k].size)
+        and (k in offsets or not isinstance(size, int) or size <= 2 * weights[k].size)
     ]
     inside = [
         SymbolicZero(jax.typeof(w)) if k in hoisted else directions[k]
@@ -157,9 +159,9 @@ def as_rows(steps: jax.Array) -> jax.Array:
 
     With several devices it is left as it is, because merging a sharded batch would gather it.
     """
-    if jax.device_count() > 1:
+    if not one_device():
         return steps
-    return steps.reshape(len(steps) * steps.shape[1], steps.shape[2])
+    return steps.reshape(steps.shape[0] * steps.shape[1], steps.shape[2])
 
 
 def _multiplies_rows(program: Any) -> bool:

@@ -7,16 +7,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import max_dim
 
 
 class Window(NamedTuple):
-    """Each member but the last has one entry for each spatial axis."""
+    """The tuples have one entry for each spatial axis. `mode` is `jnp.pad`'s."""
 
     size: tuple[int, ...]
     strides: tuple[int, ...]
     dilation: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
     channels_first: bool
+    mode: str = "constant"
 
     @property
     def spans(self) -> tuple[int, ...]:
@@ -36,7 +38,8 @@ class Window(NamedTuple):
 
     def output_size(self, spatial: tuple[int, ...]) -> tuple[int, ...]:
         axes = zip(spatial, self.padding, self.spans, self.strides)
-        return tuple(max((n + sum(pads) - span) // stride + 1, 0) for n, pads, span, stride in axes)
+        sizes = ((n + sum(pads) - span) // stride + 1 for n, pads, span, stride in axes)
+        return tuple(max_dim(size, 0) for size in sizes)
 
     def pad(self, x: jax.Array, value: jax.typing.ArrayLike) -> jax.Array:
         widths = tuple((before, after, 0) for before, after in self.padding)
@@ -69,5 +72,5 @@ class Window(NamedTuple):
             yield tap, self._slice(x, starts, stops), missed
 
     def _slice(self, x: jax.Array, starts: tuple[int, ...], stops: tuple[int, ...]) -> jax.Array:
-        stops = self.full(len(x), stops, x.shape[self.channel_axis])
+        stops = self.full(x.shape[0], stops, x.shape[self.channel_axis])
         return lax.slice(x, self.full(0, starts, 0), stops, self.full(1, self.strides, 1))

@@ -30,6 +30,15 @@ def _layer(layer, weights, **options):
     return lambda x, *w: layer(x, weights(*w), **options)
 
 
+def _own_cell(x, w, r, gain):
+    def cell(x, h):
+        z = x @ w + h @ r
+        h = jnp.tanh(gain[None] * (z - z.mean(-1, keepdims=True)))
+        return h, h
+
+    return rnn.unroll(cell, x, jnp.zeros(3, x.dtype))
+
+
 # name -> the function, the shape of one row of its batch, and the shapes of its weights
 OPS = {
     "linear": (linalg.linear, (3,), [(3, 2), (2,)]),
@@ -55,6 +64,7 @@ OPS = {
     "gru": (_layer(rnn.gru, rnn.GRUWeights, reset_after=False), (3, 2), [(2, 6), (2, 6), (6,)]),
     "sru": (_layer(rnn.sru, rnn.SRUWeights), (3, 2), [(2, 6), (4,)]),
     "simple_rnn": (_layer(rnn.simple_rnn, rnn.RNNWeights), (3, 2), [(2, 2), (2, 2)]),
+    "unroll": (_own_cell, (3, 2), [(2, 3), (3, 3), (3,)]),
     "separable_conv2d": (conv.separable_conv2d, (4, 4, 2), [(3, 3, 2, 1), (2, 2), (2,)]),
     "depthwise_strided": (
         lambda x, w: conv.depthwise_conv2d(x, w, strides=2),

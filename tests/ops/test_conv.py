@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxops import conv
+from jaxops import conv, kernels
 from tests.numerics import assert_close, assert_same_function, normal, temporary_bytes
 
 FIRST = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
@@ -65,6 +65,8 @@ def test_separable(geometry, channels, multiplier, batch):
         normal(1, *window, channels, multiplier, scale=0.3),
     )
     arguments += normal(2, channels * multiplier, 5, scale=0.3), normal(3, 5)
+    with kernels.disabled():
+        assert_same_function(in_layout(conv.separable_conv, first, **options), plain, *arguments)
     assert_same_function(in_layout(conv.separable_conv, first, **options), plain, *arguments)
 
 
@@ -72,7 +74,7 @@ def test_separable(geometry, channels, multiplier, batch):
 def test_the_schedule_for_large_strided_inputs(geometry):
     size, window, options, _ = geometry
     window, options["strides"][0] = [min(k, 3) for k in window], 2
-    with mock.patch("jaxops._schedules.depthwise._LARGE_BYTES", 0):
+    with mock.patch("jaxops._schedules.depthwise._LARGE_BYTES", 0), kernels.disabled():
         assert_same_function(
             partial(conv.depthwise_conv, **options),
             lambda x, kernel: xla(x, kernel.mT, **options, groups=5),
@@ -266,3 +268,26 @@ X, KERNEL = jnp.ones((1, 5, 5, 4)), jnp.ones((3, 3, 4, 2))
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("padding", ["CIRCULAR", "REFLECT"])
+@pytest.mark.parametrize("groups", [1, 4])
+def test_circular_and_reflecting_padding_equal_flaxs(padding, groups):
+    layer = pytest.importorskip("flax.linen").Conv(
+        4,
+        (3, 4),
+        (1, 2),
+        padding,
+        kernel_dilation=(2, 1),
+        feature_group_count=groups,
+        use_bias=False,
+    )
+    options = {"strides": (1, 2), "dilation": (2, 1), "padding": padding, "groups": groups}
+    x, kernel = normal(0, 2, 6, 8, 4), normal(1, 3, 4, 4 // groups, 4, scale=0.3)
+
+    def flax(x, kernel):
+        return layer.apply({"params": {"kernel": kernel}}, x)
+
+    assert_same_function(partial(conv.conv2d, **options), flax, x, kernel)
+    y, transposed = jax.vjp(lambda x: flax(x, kernel), x)
+    assert_close(conv.conv_transpose2d(y, kernel, **options), transposed(y))

@@ -186,7 +186,8 @@ def test_inv_of_a_half_precision_identity(dtype):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: linalg.lu(jnp.ones((2, 3))), r"lu: `a` must be square.*got \(2, 3\)"),
+        (lambda: linalg.det(jnp.ones((2, 3))), r"det: `a` must be square.*got \(2, 3\)"),
+        (lambda: linalg.lu(jnp.ones(3)), r"lu: `a` must be of shape.*got \(3,\)"),
         (lambda: linalg.det(jnp.ones(3)), "det: `a`"),
         (lambda: linalg.inv(jnp.eye(2, dtype=bool)), "inv: `a` must be numbers; got bool"),
         (lambda: linalg.solve(jnp.eye(3), jnp.ones(4)), r"solve: `b` .*\(3, 3\); got \(4,\)"),
@@ -202,3 +203,29 @@ def test_inv_of_a_half_precision_identity(dtype):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (2, 3, 5), (300, 4, 2)])
+def test_lu_takes_rectangular_matrices(shape):
+    a, least = normal(0, *shape), min(shape[-2:])
+    p, lower, upper = linalg.lu(a).unpack()
+    assert (lower.shape[-1], upper.shape[-2]) == (least, least)
+    assert_close(p @ lower @ upper, a)
+    assert_close(jnp.triu(lower), jnp.broadcast_to(jnp.eye(shape[-2], least), lower.shape))
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [
+        linalg.solve,
+        linalg.triangular_solve,
+        lambda a, b, **k: linalg.lu_solve(linalg.lu(a), b, **k),
+    ],
+)
+def test_a_keyword_says_whether_b_is_vectors_or_columns(solver):
+    a, eye = jnp.tril(normal(0, 3, 3, 3)) + 4 * jnp.eye(3), jnp.eye(3)
+    inverses = np.linalg.inv(a)
+    assert_close(solver(a, eye, vectors=False), inverses)
+    for given in {}, {"vectors": True}:
+        assert_close(solver(a, eye, **given), [np.einsum("kik->ki", inverses)])
+    assert_close(solver(a[0], eye, vectors=True), inverses[0].T)

@@ -304,8 +304,8 @@ X = jnp.ones((2, 5, I))
     ("call", "message"),
     [
         (
-            lambda: rnn.lstm(X[0], LSTM),
-            r"lstm: `x` must be of shape \(batch, time, inputs\); got \(5, 3\)",
+            lambda: rnn.lstm(X[0, 0], LSTM),
+            r"lstm: `x` must be of shape \(batch, time, inputs\) or \(time, inputs\); got \(3,\)",
         ),
         (lambda: rnn.lstm(X.astype(int), LSTM), "`x` must be floating point; got int32"),
         (lambda: rnn.lstm(X[..., :2], LSTM), r"`weights.input` .*\(2, 16\); got \(3, 16\)"),

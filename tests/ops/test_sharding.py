@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxops
+from jaxops import rnn
 from tests.numerics import assert_close, normal
 from tests.ops.catalogue import MANY, OPS, example
 
@@ -62,11 +63,36 @@ if INSIDE:
         check_sharded(function, *arguments)
 
     @pytest.mark.parametrize(
-        "name", ["lstm", "separable_conv2d", "conv_transpose1d", "solve", "inv"]
+        "name", ["lstm", "unroll", "det", "separable_conv2d", "conv_transpose1d", "solve", "inv"]
     )
     def test_op_with_typed_sharding(name):
         function, arguments = example(name, MANY.get(name, 8))
         check_typed(function, *arguments)
+
+    @pytest.mark.parametrize("name", ["lstm", "separable_conv2d", "solve"])
+    def test_a_sharded_batch_runs_the_kernels(name):
+        function, (x, *weights) = example(name, 8)
+        mesh = Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("batch", "other"))
+        split = jax.device_put(x, NamedSharding(mesh, PartitionSpec("batch")))
+        compiled = jax.jit(function).lower(split, *weights).compile()
+        assert 'custom_call_target="jaxops_' in compiled.as_text()
+        assert "all-gather" not in compiled.as_text()
+        assert_close(compiled(split, *weights), function(x, *weights))
+
+    def test_an_ensemble_may_be_sharded_by_member():
+        function, (x, *weights) = example("lstm", 4)
+        members = [np.stack([k * w for k in (1, -1, 0.5, 2)]) for w in weights]
+        check_sharded(lambda w, x: jax.vmap(lambda w: function(x, *w))(w), members, x)
+
+    def test_a_time_major_state_is_sharded_by_batch_when_batch_equals_units():
+        x, weights = normal(0, 4, 4, 3), rnn.LSTMWeights.create(jax.random.key(0), 3, 4)
+
+        def program(x):
+            return rnn.lstm_cell(x[0], weights, rnn.lstm(x, weights, time_major=True)[1])
+
+        expected = program(x)
+        with jax.set_mesh(jax.make_mesh((4,), ("batch",), (AxisType.Explicit,))):
+            assert_close(program(jax.device_put(x, PartitionSpec(None, "batch"))), expected)
 
     @pytest.mark.parametrize("check", [check_sharded, check_typed])
     def test_loaded_model(check):

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._schedules.choice import cpu_is_default
 from jaxops.graph.ir._nodes import Graph, Node, Op, define, definition
 from jaxops.graph.ir._values import Tensor
 from jaxops.graph.ops._vocabulary import ACTIVATIONS
@@ -47,7 +47,7 @@ def _is_per_pixel(node: Node) -> bool:
 def _on_pixels(*inputs: Any, op: str, attrs: Mapping[str, Any]) -> Any:
     function, count = definition(op).function, len(inputs) if op in _BROADCASTING else 1
     shape = np.broadcast_shapes(*(x.shape for x in inputs[:count] if x is not None))
-    if len(shape) < 3 or math.prod(shape) < 2 or jax.default_backend() != "cpu":
+    if len(shape) < 3 or math.prod(shape) < 2 or not cpu_is_default():
         return function(*inputs, **attrs)
     moved = [x if x is None else _pixels(x, shape) for x in inputs[:count]]
     results = function(*moved, *inputs[count:], **attrs)

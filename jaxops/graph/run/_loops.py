@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxops import control
+from jaxops._schedules.layer import fused_scan
 from jaxops._schedules.recurrence import Multiply, Recurrence, scan
 from jaxops._sharding import varying_like
 from jaxops.graph.ir._errors import DynamicShapeError
@@ -290,15 +291,18 @@ class _CompiledLoop:
             return (following, step + 1, live), (written, live)
 
         functions = tuple(partial(_product, node) for node in products)
+        weights = [self._scope[node.operands[1]] for node in products]
         arrays = {ref: value for ref, value in self._scope.items() if not all_static(value)}
-        (state, _, _), (outputs, live) = scan(
-            Recurrence(advance, functions, steps),
-            {},
-            [self._scope[node.operands[1]] for node in products],
-            (arrays, self._evaluator.key, first),
-            (start, jnp.int32(0), None if exact else varying_like(True, start)),
-            rows,
+        captured = arrays, self._evaluator.key, first
+        carry = start, jnp.int32(0), None if exact else varying_like(True, start)
+        run = partial(
+            scan, Recurrence(advance, functions, steps), {}, weights, captured, carry, rows
         )
+        # Trying a kernel traces the body once more, which nested loops would compound.
+        if rows and not any(node.graphs for node in self._body.nodes):
+            step = partial(advance, lambda k, x: functions[k](x, weights[k]), captured)
+            run = partial(fused_scan, step, carry, rows, run)
+        (state, _, _), (outputs, live) = run()
         return state, outputs, live
 
     def _multiplies_by_weight(self, node: Node) -> bool:

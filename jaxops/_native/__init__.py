@@ -1,0 +1,1 @@
+"""CPU kernels that are written as LLVM IR and compiled at run time."""

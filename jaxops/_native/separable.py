@@ -1,0 +1,217 @@
+"""Depthwise convolution, then any pointwise product, bias and activation, as one kernel.
+
+The depthwise result exists only a chunk at a time, in cache, and the backward kernel makes it again.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from jaxops._native import inline
+from jaxops._native.code import Code, ceil_div
+from jaxops._native.depthwise import Axis, Images, Run, Slide
+from jaxops._native.kernel import Kernel, Spec
+from jaxops._native.memory import Buffer, Matrix
+from jaxops._native.products import (
+    TALLEST,
+    Term,
+    Total,
+    add_to,
+    copy,
+    multiply,
+    pack,
+    panel_width,
+)
+from jaxops._native.values import Size, Vector, least
+
+_CHUNK_PIXELS = 80  # enough to repay reading the pointwise weights
+_GROUP_BYTES = 2**19  # of the depthwise result's cotangent, for each thread, between its two uses
+
+
+@dataclass(frozen=True)
+class Separable(Kernel):
+    """Takes `x`, the kernel as `(taps, channels)`, and the pointwise matrix and bias if it has them.
+
+    With an activation it has no backward kernel.
+    """
+
+    label = "separable"
+    window: tuple[Axis, Axis]
+    pointwise: bool
+    bias: bool
+    activation: inline.Formula | None = None
+
+    @property
+    def axes(self) -> tuple[int | None, ...]:
+        return (0, *[None] * (1 + self.pointwise + self.bias))
+
+    def results(self, operands: Sequence[Spec]) -> list[Spec]:
+        x, (down, across) = operands[0], self.window
+        return [
+            Spec((x.shape[0], down.outputs, across.outputs, operands[-1].shape[-1]), x.dtype, 0)
+        ]
+
+    def backward(self, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> Kernel | None:
+        return None if self.activation else SeparableBackward(self, wanted)
+
+    def write(self, code: Code, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+        (x, kernel, *_), (y,) = operands, results
+        channels, out = x.shape[-1], y.shape[-1]
+        code.expect(self.cycles(code, x, y))
+        slide = Slide(code, self.window, Images.of(x), (y.shape[1], y.shape[2]), channels)
+        taps, pixels = Matrix(kernel.start, channels), Matrix(y.start, out)
+        bias = operands[-1].start if self.bias else None
+        runs, size = x.shape[0] * slide.runs_in_image, _runs_in_chunk(slide)
+
+        def store(pixel: Size, channel: Size, count: int, value: Vector) -> None:
+            value = inline.compute(self.activation, value)[0] if self.activation else value
+            pixels.at(pixel, channel).store(value, count)
+
+        if not self.pointwise:
+            for chunk in code.each(ceil_div(runs, size)):
+                for number in code.range(chunk * size, least((chunk + 1) * size, runs)):
+                    run = slide.run(number)
+                    slide.convolve(run, taps, lambda p, *at, r=run: store(r.pixel + p, *at), bias)
+            return
+        most = size * slide.length
+        weights = pack(
+            code, Matrix(operands[2].start, out), channels, out, panel_width(code, (most, out))
+        )
+        for number in code.each(ceil_div(runs, size)):
+            chunk = _Chunk(code, slide, number * size, least((number + 1) * size, runs), most)
+            multiply(
+                code,
+                Term(chunk.depthwise(taps, channels), weights, channels),
+                (most, out),
+                lambda _, column, count: 0.0 if bias is None else (bias + column).load(count),
+                lambda row, *at, chunk=chunk: store(chunk.pixel + row, *at),
+                rows=chunk.pixels,
+            )
+
+    def cycles(self, code: Code, x: Buffer, y: Buffer) -> float:
+        taps = self.window[0].taps * self.window[1].taps
+        vectors = y.size // y.shape[-1] * ceil_div(x.shape[-1], code.lanes)
+        return vectors * (4 + taps + self.pointwise * y.shape[-1])
+
+
+def _runs_in_chunk(slide: Slide) -> int:
+    """Of the first few counts that are large enough, the one that wastes least of a tile."""
+    fewest = ceil_div(_CHUNK_PIXELS, slide.length)
+    return min(range(fewest, fewest + 3), key=lambda runs: -runs * slide.length % TALLEST)
+
+
+class _Chunk:
+    """Some runs in a row. They hold `pixels` pixels, and at `most` that many, from `pixel` on."""
+
+    def __init__(self, code: Code, slide: Slide, first: Size, stop: Size, most: int) -> None:
+        self._code, self._slide, self._first, self._stop, self._most = (
+            code,
+            slide,
+            first,
+            stop,
+            most,
+        )
+        self.pixel = slide.run(first).pixel
+        self.pixels = slide.run(stop).pixel - self.pixel
+
+    def runs(self) -> Iterator[Run]:
+        return map(self._slide.run, self._code.range(self._first, self._stop))
+
+    def depthwise(self, taps: Matrix, channels: int) -> Matrix:
+        middle = self._code.matrix(self._most, channels)
+        for run in self.runs():
+            part = middle.corner(run.pixel - self.pixel)
+            self._slide.convolve(run, taps, lambda p, c, _, y, part=part: part.at(p, c).store(y))
+        return middle
+
+
+@dataclass(frozen=True)
+class SeparableBackward(Kernel):
+    """The transposes of the convolution in each of its operands.
+
+    It takes a few images at a time: first all that goes by output pixel, and then the inputs.
+    """
+
+    label = "separable_backward"
+    forward: Separable
+    wanted: tuple[bool, ...]
+
+    @property
+    def axes(self) -> tuple[int | None, ...]:
+        return (*self.forward.axes, 0)
+
+    def results(self, operands: Sequence[Spec]) -> list[Spec]:
+        return [spec for spec, wanted in zip(operands, self.wanted) if wanted]
+
+    def write(self, code: Code, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+        forward, (x, kernel, *_, d_y) = self.forward, operands
+        (images, height, width, out), channels = d_y.shape, x.shape[-1]
+        code.expect(3 * forward.cycles(code, x, d_y))
+        names = ["x", "kernel", *["pointwise"] * forward.pointwise, *["bias"] * forward.bias]
+        wanted = dict(zip((name for name, w in zip(names, self.wanted) if w), results))
+        shares, taps = code.threads, Matrix(kernel.start, channels)
+        totals = {name: Total(code, wanted[name], shares) for name in wanted if name != "x"}
+        slide = Slide(code, forward.window, Images.of(x), (height, width), channels)
+        size = _runs_in_chunk(slide)
+        most, area = size * slide.length, height * width
+        group = min(images, max(1, _GROUP_BYTES // (4 * area * channels) * shares))
+        through = forward.pointwise and not {"x", "kernel"}.isdisjoint(wanted)
+        # A run's last places may lie past the end, and are read though they count for nothing.
+        d_middle = code.matrix(group * area + slide.length, channels) if through else None
+        transposed = Matrix(operands[2].start, out).transposed
+        weights = (
+            pack(code, transposed, out, channels, panel_width(code, (most, channels)))
+            if through
+            else None
+        )
+
+        for image, count in code.blocks(0, images, group):
+            for share in code.each(shares):
+                start, stop = code.part(share, shares, count * slide.runs_in_image)
+                offset = image * slide.runs_in_image
+                for first, runs in code.blocks(offset + start, offset + stop, size):
+                    chunk = _Chunk(code, slide, first, first + runs, most)
+                    staged = changes = code.matrix(most + slide.length, out)
+                    given = Matrix(d_y.start, out).corner(chunk.pixel)
+                    copy(code, given, staged, chunk.pixels, out, padded=True)
+                    if "bias" in totals:
+                        sums = totals["bias"].of(share)
+                        for row in code.range(0, chunk.pixels):
+                            for column, lanes in code.vectors(out):
+                                add_to(sums.at(0, column), staged.at(row, column).load(), lanes)
+                    if "pointwise" in totals:
+                        middle = chunk.depthwise(taps, channels)
+                        totals["pointwise"].add_outer(share, middle, staged, chunk.pixels)
+                    if d_middle is not None and weights is not None:
+                        changes = d_middle.corner(chunk.pixel - image * area)
+                        multiply(
+                            code,
+                            Term(staged, weights, out),
+                            (most, channels),
+                            lambda *_: 0.0,
+                            lambda row, column, _, y, to=changes: to.at(row, column).store(y),
+                            rows=chunk.pixels,
+                        )
+                    if "kernel" in totals:
+                        for run in chunk.runs():
+                            part = changes.corner(run.pixel - chunk.pixel)
+                            slide.add_to_kernel(run, part, totals["kernel"].of(share))
+            if "x" in wanted:
+                source = d_middle or Matrix(d_y.start, out).corner(image * area)
+                self._to_inputs(
+                    code, Images(source, height, width), taps, wanted["x"], image, count
+                )
+        for total in totals.values():
+            total.close()
+
+    def _to_inputs(
+        self, code: Code, source: Images, taps: Matrix, d_x: Buffer, image: Size, images: Size
+    ) -> None:
+        _, height, width, channels = d_x.shape
+        slide = Slide(code, self.forward.window, source, (height, width), channels, transposed=True)
+        runs, size = images * slide.runs_in_image, _runs_in_chunk(slide)
+        pixels = Matrix(d_x.at(image), channels)
+        for chunk in code.each((runs + (size - 1)) // size):
+            for number in code.range(chunk * size, least((chunk + 1) * size, runs)):
+                run = slide.run(number)
+                part = pixels.corner(run.pixel)
+                slide.convolve(run, taps, lambda p, c, n, y, part=part: part.at(p, c).store(y, n))

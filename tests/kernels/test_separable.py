@@ -1,0 +1,124 @@
+"""The convolution kernels equal XLA's grouped convolution."""
+
+from functools import partial
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+from jaxops import conv, kernels
+from tests.kernels.proof import TARGETS, WIDTHS, check_guards, launches, on, prove, seeds
+from tests.numerics import assert_close, assert_same_function, normal
+from tests.ops.test_conv import xla
+
+
+def grouped(x, depthwise, pointwise=None, bias=None, **options):
+    y = xla(x, depthwise.reshape(*depthwise.shape[:-2], 1, -1), groups=x.shape[-1], **options)
+    y = y if pointwise is None else y @ pointwise
+    return y if bias is None else y + bias
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@settings(max_examples=6)
+@given(seeds)
+def test_any_geometry(name, rng):
+    rng = np.random.default_rng([rng.integers(99), len(name), TARGETS[name].lanes])
+    rank, batch = rng.choice([1, 2, 2]), rng.choice([1, 2, 5])
+    window, strides = rng.choice([1, 2, 3, 3, 5, 7], rank), rng.choice([1, 1, 2, 3], rank)
+    dilation = rng.choice([1, 1, 2, 5], rank)
+    size = (window - 1) * dilation + rng.choice([1, 2, 7, 16, 17, 150 if rank == 1 else 29], rank)
+    padding = ["SAME", "VALID", rng.integers(0, 9, (rank, 2)).tolist()][rng.integers(3)]
+    options = {"strides": strides.tolist(), "padding": padding, "dilation": dilation.tolist()}
+    (channels, out), multiplier = rng.choice(WIDTHS[1:], 2), rng.choice([1, 1, 2])
+    pointwise = normal(2, channels * multiplier, out, scale=0.2) if rng.random() < 0.7 else None
+    width = channels * multiplier if pointwise is None else out
+    bias = normal(3, width) if rng.random() < 0.6 else None
+    x, depthwise = (
+        normal(0, batch, *size, channels),
+        normal(1, *window, channels, multiplier, scale=0.2),
+    )
+    with mock.patch("jaxops._native.separable._GROUP_BYTES", int(rng.choice([1, 2**15, 2**20]))):
+        prove(
+            partial(conv.separable_conv, **options),
+            partial(grouped, **options),
+            (x, depthwise, pointwise, bias),
+            name,
+            1 + int(rng.integers(3)),
+        )
+
+
+@pytest.mark.parametrize("wanted", range(4))
+def test_the_gradient_in_one_operand_alone(wanted):
+    arguments = [normal(0, 2, 6, 140, 5), normal(1, 3, 3, 5, 1), normal(2, 5, 7), normal(3, 7)]
+
+    def of_one(op):
+        return lambda moving: op(*arguments[:wanted], moving, *arguments[wanted + 1 :])
+
+    plain = partial(grouped, strides=(1, 1), padding="SAME", dilation=(1, 1))
+    prove(of_one(conv.separable_conv2d), of_one(plain), [arguments[wanted]], next(iter(TARGETS)), 2)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_nan_and_inf_reach_only_the_outputs_that_see_them(name):
+    x = normal(0, 3, 9, 20, 19).at[0, 0, 19, 18].set(jnp.nan).at[1, 8, 0, 0].set(jnp.inf)
+    x, kernel = x.at[2].multiply(1e-30), abs(normal(1, 3, 3, 19, 1))
+    with on(name, 2):
+        actual = conv.depthwise_conv2d(x, kernel)
+    expected = grouped(x, kernel, strides=(1, 1), padding="SAME", dilation=(1, 1))
+    np.testing.assert_allclose(actual[:2], expected[:2], atol=1e-5)
+    np.testing.assert_allclose(actual[2], expected[2], atol=1e-35)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_bfloat16_is_rounded_once(name):
+    halves = [
+        a.astype(jnp.bfloat16)
+        for a in (normal(0, 2, 5, 9, 19), normal(1, 3, 3, 19, 1), normal(2, 19, 21))
+    ]
+    with on(name, 2):
+        narrow, wide = (
+            conv.separable_conv2d(*(a.astype(t) for a in halves)) for t in (jnp.bfloat16, float)
+        )
+    np.testing.assert_array_equal(narrow, wide.astype(jnp.bfloat16))
+    prove(conv.separable_conv2d, conv.separable_conv2d, halves, name, 2, tolerance=2**-7)
+
+
+@pytest.mark.parametrize("pointwise", [None, normal(2, 5, 7)], ids=["depthwise", "separable"])
+@pytest.mark.parametrize(
+    ("activation", "fused"), [(jax.nn.relu6, True), (jax.nn.gelu, True), (jax.nn.softmax, False)]
+)
+def test_an_activation_is_fused_if_it_is_elementwise(pointwise, activation, fused):
+    arguments = normal(0, 2, 6, 6, 5), normal(1, 3, 3, 5, 1), pointwise
+    with launches() as found:
+        jax.jit(partial(conv.separable_conv2d, activation=activation)).lower(*arguments)
+    (launch,) = found
+    assert (launch.kernel.activation is not None) == fused
+    check_guards(launch)
+    expected = activation(conv.separable_conv2d(*arguments))
+    assert_close(conv.separable_conv2d(*arguments, activation=activation), expected, 1e-6)
+    assert_same_function(
+        partial(conv.separable_conv2d, activation=activation),
+        lambda *given: activation(conv.separable_conv2d(*given)),
+        *arguments,
+    )
+
+
+def test_a_parameter_of_the_activation_gets_its_gradient():
+    x, kernel = normal(0, 2, 6, 6, 5), normal(1, 3, 3, 5, 1)
+    assert_same_function(
+        lambda leak: conv.depthwise_conv2d(
+            x, kernel, activation=lambda y: jax.nn.leaky_relu(y, leak)
+        ),
+        lambda leak: jax.nn.leaky_relu(conv.depthwise_conv2d(x, kernel), leak),
+        0.2,
+    )
+
+
+def test_linear_transpose_gives_the_transposed_convolution():
+    x, kernel = normal(0, 2, 6, 6, 5), normal(1, 3, 3, 5, 1)
+    (actual,) = jax.linear_transpose(lambda x: conv.depthwise_conv2d(x, kernel), x)(x)
+    with kernels.disabled():
+        assert_close(actual, conv.depthwise_conv2d(x, kernel[::-1, ::-1]))
