@@ -1,8 +1,9 @@
 # Each target makes the environment that it needs, under .venv/.
 PYTHON ?= python3
 DEV := .venv/dev/bin
+UV := .venv/uv/bin/uv
 
-.PHONY: test test-all lint demo bench docs
+.PHONY: test test-all lint demo bench docs lock
 
 test: .venv/dev/ready
 	$(DEV)/pytest -n auto --dist loadfile $(ARGS)
@@ -27,7 +28,17 @@ docs: .venv/docs/ready
 
 # On a GPU, name JAX's CUDA build: make bench WITH='"jax[cuda13]"'
 .venv/peers/ready: EXTRAS = dev,bench
-.venv/%/ready: pyproject.toml
+.venv/%/ready: pyproject.toml constraints.txt | $(UV)
 	$(PYTHON) -m venv .venv/$*
-	.venv/$*/bin/pip install --quiet --editable ".[$(or $(EXTRAS),$*)]" $(WITH)
+	$(UV) pip install --quiet --python .venv/$* --constraints constraints.txt \
+		--editable ".[$(or $(EXTRAS),$*)]" $(WITH)
 	touch $@
+
+lock: | $(UV)
+	$(UV) pip compile --quiet --all-extras --python-version 3.11 --no-header --no-annotate \
+		$(or $(ARGS),--upgrade) pyproject.toml --output-file constraints.txt
+
+# It installs TensorFlow and PyTorch in seconds, where pip takes minutes.
+$(UV):
+	$(PYTHON) -m venv .venv/uv
+	.venv/uv/bin/pip install --quiet uv

@@ -20,7 +20,7 @@ plugins:
             docstring_options: { warn_missing_types: false }
 nav:
   - Getting started: index.md
-  - Ops: [ops.md, loops.md, frameworks.md]
+  - Ops: [ops.md, kernels.md, loops.md, frameworks.md]
   - Models: [models.md, tensorflow.md, onnx.md, nd4j.md, cli.md, supported-ops.md, limits.md]
   - Inside: [performance.md, devices.md, architecture.md]
   - Reference:
@@ -29,4 +29,5 @@ nav:
       - reference/linalg.md
       - reference/control.md
       - reference/init.md
+      - reference/kernels.md
       - reference/models.md

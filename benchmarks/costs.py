@@ -15,7 +15,7 @@ from jax import lax
 
 import jaxops
 from benchmarks import model_files, models
-from benchmarks.ops import lstm_arrays, our_lstm
+from benchmarks.recurrent import lstm_arrays, our_lstm
 from benchmarks.timing import MODES, in_jax, normal, race
 from jaxops import control, conv, rnn
 from jaxops.nd4j import DataType, SameDiff

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 import jaxops
 from benchmarks import model_files
-from benchmarks.ops import lstm_cost
+from benchmarks.recurrent import lstm_cost
 from benchmarks.timing import MODES, OURS, Contender, Row, in_jax, normal
 from tests.downloads import minilm, silero_vad
 

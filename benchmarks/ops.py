@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from flax import linen
 from jax import lax
 
+from benchmarks import recurrent
 from benchmarks.timing import OURS, Row, in_jax, in_torch, normal, tensor
-from jaxops import control, conv, linalg, rnn
+from jaxops import control, conv, linalg
 
 SEPARABLE = [
     (8, 112, 32, 64, 3, 1),
@@ -18,7 +18,6 @@ SEPARABLE = [
     (8, 28, 192, 192, 7, 1),
     (1, 56, 128, 128, 3, 1),
 ]
-LSTM = [(200, 1, 64, 128), (500, 8, 32, 64), (100, 32, 128, 256), (50, 64, 512, 512)]
 MATRICES = [(65536, 3), (32768, 4), (16384, 8), (4096, 16), (64, 128), (1, 1024)]
 LOOP = [(30, 4096, 32, 128), (1000, 4096, 1, 16), (1000, 4096, 32, 128)]
 
@@ -66,75 +65,6 @@ def separable(batch, size, channels, out, kernel, stride):
             OURS: in_jax(ours, x, depthwise, pointwise),
             "lax.conv": in_jax(grouped, x, depthwise, pointwise),
             "PyTorch": in_torch(pytorch, *tensors, results=from_torch),
-        },
-    )
-
-
-def lstm_arrays(steps, batch, inputs, units):
-    weights = (
-        normal(1, inputs, 4 * units, scale=inputs**-0.5),
-        normal(2, units, 4 * units, scale=units**-0.5),
-    )
-    return normal(0, steps, batch, inputs), *weights, normal(3, 4 * units, scale=0.1)
-
-
-def lstm_cost(steps, batch, inputs, units):
-    return 8 * steps * batch * (inputs + units) * units, 4 * (steps * batch + 4 * units) * (
-        inputs + units
-    )
-
-
-def our_lstm(x, *weights):
-    return rnn.lstm(x, rnn.LSTMWeights(*weights), time_major=True)[0]
-
-
-def lstm(steps, batch, inputs, units):
-    arrays = lstm_arrays(steps, batch, inputs, units)
-    zeros = np.zeros((batch, units), np.float32)
-
-    def plain(x, projection, recurrent, bias):
-        def step(state, x):
-            i, f, g, o = jnp.split(x @ projection + state[1] @ recurrent + bias, 4, -1)
-            cell = jax.nn.sigmoid(f) * state[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
-            hidden = jax.nn.sigmoid(o) * jnp.tanh(cell)
-            return (cell, hidden), hidden
-
-        return lax.scan(step, (zeros, zeros), x)[1]
-
-    blocks = list(zip("ifgo", *(np.split(array, 4, -1) for array in arrays[1:])))
-    params = {f"i{gate}": {"kernel": kernel} for gate, kernel, _, _ in blocks}
-    params |= {f"h{gate}": {"kernel": kernel, "bias": bias} for gate, _, kernel, bias in blocks}
-    layer = linen.RNN(linen.OptimizedLSTMCell(units), time_major=True)
-
-    def flax(x, params):
-        return layer.apply({"params": {"cell": params}}, x)
-
-    def from_flax(result):
-        return (
-            [result[0], result[1][0], *rnn.LSTMWeights.from_flax(result[1][1])[:3]]
-            if isinstance(result, tuple)
-            else [result]
-        )
-
-    x = tensor(arrays[0])
-    module = torch.nn.LSTM(inputs, units).to(x.device)
-    with torch.no_grad():
-        for parameter, array in zip(module.parameters(), (*arrays[1:], 0 * arrays[3])):
-            parameter.copy_(tensor(array.T))
-
-    def from_torch(results):
-        return [*results[:2], *(weight.T for weight in results[2:5])]
-
-    return Row(
-        str((steps, batch, inputs, units)),
-        *lstm_cost(steps, batch, inputs, units),
-        {
-            OURS: in_jax(our_lstm, *arrays),
-            "lax.scan": in_jax(plain, *arrays),
-            "Flax": in_jax(flax, arrays[0], params, results=from_flax),
-            "PyTorch": in_torch(
-                lambda x, *_: module(x)[0], x, *module.parameters(), results=from_torch
-            ),
         },
     )
 
@@ -212,7 +142,9 @@ def loop(steps, bound, batch, width):
 
 FAMILIES = {
     "separable": lambda: (separable(*size) for size in SEPARABLE),
-    "lstm": lambda: (lstm(*size) for size in LSTM),
+    "lstm": lambda: (recurrent.lstm(*size) for size in recurrent.SIZES),
+    "gru": lambda: (recurrent.gru(*size) for size in recurrent.SIZES),
+    "cell": lambda: (recurrent.own_cell(*size) for size in recurrent.SIZES[:3]),
     "lu": lambda: (lu(*size) for size in MATRICES),
     "solve": lambda: (solve(*size) for size in MATRICES),
     "loop": lambda: (loop(*size) for size in LOOP),

@@ -10,6 +10,8 @@ from benchmarks.timing import OURS
 SIZES = {
     "separable": "batch, size, channels, out, kernel, stride",
     "lstm": "steps, batch, inputs, units",
+    "gru": "steps, batch, inputs, units",
+    "cell": "steps, batch, inputs, units",
     "lu": "batch, n",
     "solve": "batch, n",
     "loop": "steps taken, bound, batch, width",

@@ -17,7 +17,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from tqdm import trange
 
-from jaxops import conv, init, linalg, rnn
+from jaxops import conv, init, kernels, linalg, rnn
 
 STEPS, BATCH, CHANNELS, UNITS = 1200, 64, 32, 64
 PLOT = Path("out/digits_loss.png")
@@ -100,6 +100,8 @@ def main():
         images, digits.target, test_size=0.25, random_state=0
     )
     params = create(jax.random.key(0))
+    for path in kernels.explain(with_jaxops, params, images[:BATCH]):
+        print(path)
     moments, losses, rng = optimizer.init(params), [], np.random.default_rng(0)
     for _ in (bar := trange(STEPS, desc="training")):
         rows = rng.choice(len(images), BATCH, replace=False)
