@@ -51,7 +51,7 @@ CHAINS = {
     "separable": (lambda g, x: shifted(g, dense(g, depthwise(g, x)), 4), True),
     "dilated": (lambda g, x: normalised(g, dilated(g, x, lambda y: depthwise(g, y))), True),
     "dilated separable": (lambda g, x: dilated(g, x, lambda y: dense(g, depthwise(g, y))), True),
-    "activation": (lambda g, x: g.op("Relu6", normalised(g, depthwise(g, x))), False),
+    "activation": (lambda g, x: g.op("Relu6", normalised(g, depthwise(g, x))), True),
     "training": (lambda g, x: normalised(g, depthwise(g, x), is_training=True), False),
     "by column": (lambda g, x: shifted(g, depthwise(g, x), 7, 1), False),
     "strided": (lambda g, x: dense(g, depthwise(g, x), strides=[1, 1, 2, 1]), False),

@@ -172,8 +172,8 @@ class _Layer:
         if not self._is_depthwise:
             return window.slide(conv.conv, x, kernel, self._bias, groups=self._groups)
         kernel = kernel.reshape(*window.size, self._groups, -1)
-        y = window.slide(conv.separable_conv, x, kernel, self._pointwise, self._bias)
-        return self._activation(y) if self._activation else y
+        operands = kernel, self._pointwise, self._bias
+        return window.slide(conv.separable_conv, x, *operands, activation=self._activation)
 
 
 def _fuse(chain: Sequence[Node], scope: Scope) -> tuple[Tensor, int]:
