@@ -160,11 +160,11 @@ class Elimination:
         for start, keep in self._below(k, rows):
             entry = panel.at(k, start).load()
             ratio = divided(entry, pivot)
-            panel.at(k, start).store(keep(ratio, entry))
+            panel.at(k, start).store_blend(keep(ratio, entry))
             for j in code.range(k + 1, self._block):
                 entry = panel.at(j, start).load()
                 changed = eliminated(entry, ratio, panel.at(j, k).broadcast())
-                panel.at(j, start).store(keep(changed, entry))
+                panel.at(j, start).store_blend(keep(changed, entry))
 
     def pull_back(self, packed: Matrix, change: Matrix) -> None:
         """Turns the factors' cotangent into the permuted matrix's, by undoing `factor`."""
@@ -225,7 +225,7 @@ class Elimination:
             for start, keep in self._below(k, rows):
                 cotangent = by_panel.at(k, start).load()
                 by_entry, by_pivot = undo_division(panel.at(k, start).load(), pivot, cotangent)
-                by_panel.at(k, start).store(keep(by_entry, cotangent))
+                by_panel.at(k, start).store_blend(keep(by_entry, cotangent))
                 total.set(total.get() + keep(by_pivot, unread))
 
 

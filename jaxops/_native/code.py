@@ -3,6 +3,7 @@
 Loops are Python iterators: the body of `for i in code.range(n)` runs once, to write the loop.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,23 @@ class Variable:
 
     def set(self, value: Vector | float) -> None:
         self._place.store(value)
+
+
+class Stream:
+    """Memory that will be needed soon. A loop that is busy computing asks for it a bit at a time."""
+
+    def __init__(self, code: "Code", start: Pointer, elements: float, turns: int) -> None:
+        self._code, self._place = code, code.on_stack("ptr")
+        self._bytes = min(math.ceil(elements * start.item_bytes / turns), 2 * 4 * LINE)
+        code.lines.append(f"store ptr {start}, ptr {self._place}")
+
+    def advance(self) -> None:
+        code = self._code
+        here = Pointer(code, code.let("ptr", f"load ptr, ptr {self._place}"))
+        for offset in range(0, self._bytes, 4 * LINE):
+            (here + offset // 4).prefetch()
+        following = code.let("ptr", f"getelementptr i8, ptr {here}, i64 {self._bytes}")
+        code.lines.append(f"store ptr {following}, ptr {self._place}")
 
 
 class _Arena:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
+
 from jaxops._native import runtime
 from jaxops._native.code import LINE, Code
 from jaxops._native.memory import Buffer, Pointer
@@ -95,7 +97,8 @@ def write(launch: Launch) -> Program:
     for shard in code.range(0, _shards(code, code.address(len(specs) + 1)) if sharded else 1):
         for member in code.each(members) if share_members else code.range(0, members):
             run(shard, member)
-    around = runtime.around(target, len(operands), len(specs) - len(operands) + 1, code.team_size)
+    sizes = [members * math.prod(y.shape) * jnp.dtype(y.dtype).itemsize for y in specs[len(operands) :]]
+    around = runtime.around(target, len(operands), [*sizes, 4 * code.scratch_size], code.team_size)
     return Program(code.finish() + around, max(code.scratch_size, LINE), code.team_size)
 
 

@@ -151,7 +151,8 @@ class Matrices:
                 for j, upper, found in zip(band, old, new):
                     lower = self[i, j]
                     found.set(chosen.select(lower, found.get()))
-                    self[i, j] = chosen.select(upper, lower)
+                    place = self._at(i, j)
+                    (place.store if self._tiny else place.store_blend)(chosen.select(upper, lower))
             for j, found in zip(band, new):
                 self[k, j] = found.get()
 

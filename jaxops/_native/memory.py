@@ -18,7 +18,7 @@ class Pointer:
 
     def __init__(self, text: Text, name: str, dtype: str = "float32") -> None:
         self.text, self.name, self.dtype = text, name, dtype
-        self._element, self._suffix, self._bytes = _ELEMENTS[dtype]
+        self._element, self._suffix, self.item_bytes = _ELEMENTS[dtype]
 
     def __str__(self) -> str:
         return self.name
@@ -53,7 +53,7 @@ class Pointer:
             loaded = text.call(wide, function, *self._masked(count), (wide, "zeroinitializer"))
             return self._widened(loaded)
         part = self._kind(count)
-        loaded = text.let(part, f"load {part}, ptr {self}, align {self._bytes}")
+        loaded = text.let(part, f"load {part}, ptr {self}, align {self.item_bytes}")
         return self._widened(self._resized(loaded, count, text.lanes))
 
     def store(self, value: Vector | float, count: int | None = None) -> None:
@@ -64,7 +64,12 @@ class Pointer:
             text.call("void", function, (self._kind(), narrowed), *self._masked(count))
         else:
             part = self._resized(narrowed, text.lanes, count)
-            text.lines.append(f"store {self._kind(count)} {part}, ptr {self}, align {self._bytes}")
+            text.lines.append(f"store {self._kind(count)} {part}, ptr {self}, align {self.item_bytes}")
+
+    def store_blend(self, value: Vector) -> None:
+        """Stores a blend with what is there, which LLVM would make AVX2's slow masked store."""
+        keyword = "volatile" * (self.text.target.name == "avx2")
+        self.text.lines.append(f"store {keyword} {value.kind} {value}, ptr {self}, align 4")
 
     def _kind(self, count: int | None = None) -> str:
         return f"<{count or self.text.lanes} x {self._element}>"
@@ -75,7 +80,7 @@ class Pointer:
 
     def _masked(self, count: int) -> list[tuple[str, object]]:
         mask = self.text.constants("i1", [int(k < count) for k in range(self.text.lanes)])
-        return [("ptr", self), ("i32", self._bytes), (self.text.bits, mask)]
+        return [("ptr", self), ("i32", self.item_bytes), (self.text.bits, mask)]
 
     def _resized(self, value: str, had: int, wanted: int) -> str:
         if had == wanted:

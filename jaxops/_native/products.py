@@ -1,16 +1,19 @@
 """Matrix products, in tiles that stay in registers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxops._native.code import Code, Variable, ceil_div, round_up
+from jaxops._native.code import Code, Stream, Variable, ceil_div, round_up
 from jaxops._native.memory import Buffer, Matrix, Pointer
 from jaxops._native.values import Flag, Index, Size, Vector, transpose
 
 TALLEST = 6  # rows in a tile. With four vectors across, that is 24 sums in 32 registers.
+_DEEPEST = 384  # rows of a panel that stay in the second cache, beside the next as many
+_CACHED_BYTES = 2**19  # of weights, that stay there from one use to the next
 _BLOCK = 8192  # values that a thread fills or adds up at a time
 
 Tile = list[list[Vector]]
+Span = tuple[Pointer, float]  # where it starts, and its elements
 Place = Callable[[Size, Size, int], Vector | float]  # (row, column, lanes) -> a vector there
 Finish = Callable[[Size, Size, int, Vector], None]
 
@@ -33,11 +36,13 @@ def panel_width(code: Code, shape: tuple[int, int], *, shared: bool = False) -> 
 
 
 def add_tile(
-    code: Code, tile: Tile, left: Matrix, right: Matrix, depth: Size, *, subtract: bool = False
+    code: Code, tile: Tile, left: Matrix, right: Matrix, depth: Size, *, subtract: bool = False, streams: Sequence[Stream] = ()
 ) -> Tile:
     """`tile + left @ right`. Whole vectors are read from `right`."""
     sums = [[Variable(code, value) for value in row] for row in tile]
     for k in code.range(0, depth):
+        for stream in streams:
+            stream.advance()
         row, column = right.at(k), left.at(0, k)
         across = [(row + v * code.lanes).load() for v in range(len(sums[0]))]
         for r, totals in enumerate(sums):
@@ -99,46 +104,83 @@ def fill(code: Code, start: Pointer, size: int, value: float = 0.0) -> None:
 
 
 class Term(NamedTuple):
+    """`left @ right`.
+
+    Attributes:
+        shape: The most rows that it may have, its greatest depth, and its columns.
+        rows: How many rows are wanted, if that is known only at run time. Others may be read.
+        depth: Likewise.
+    """
+
     left: Matrix
     right: Panels
-    depth: Size
+    shape: tuple[int, int, int]
+    rows: Size | None = None
+    depth: Size | None = None
 
 
-def multiply(
-    code: Code,
-    term: Term,
-    shape: tuple[int, int],
-    start: Place,
-    finish: Finish,
-    *,
-    rows: Size | None = None,
-    shared: bool = False,
+def multiply(code: Code, term: Term, start: Place, finish: Finish, soon: Sequence[Span] = ()) -> None:
+    """Hands each vector of `start + left @ right` to `finish`, and fetches `soon` meanwhile."""
+    streams = _streams(code, term, soon)
+    for panel in code.cover(term.shape[2], term.right.width):
+        _multiply_panel(code, term, *panel, start, finish, streams)
+
+
+def accumulate(
+    code: Code, term: Term, sums: Matrix, *, fresh: bool = False, shared: bool = False, soon: Sequence[Span] = ()
 ) -> None:
-    """Hands each vector of `start + left @ right` to `finish`.
+    """Adds the product to `sums`, or if `fresh` puts it there. `shared` shares out the panels."""
+    (rows, depth, columns), right = term.shape, term.right
+    streams = _streams(code, term, soon)
+    block = depth if term.depth is not None else ceil_div(depth, ceil_div(depth, _DEEPEST))
+    distant = right.spacing > 1 and 4 * depth * columns > _CACHED_BYTES and rows > TALLEST
+    for first, size in code.cover(columns, right.width, shared=shared):
+        for top, length in code.blocks(0, depth, block):
+            part = term._replace(
+                left=term.left.corner(0, top),
+                right=right._replace(matrix=right.matrix.corner(top)),
+                depth=length if term.depth is None else term.depth,
+            )
+            # Packed blocks follow each other, and the next arrives while this one is used.
+            following = part.right.at(first).at(length), block * right.width
+            ahead = [Stream(code, *following, ceil_div(rows, TALLEST) * block)] if distant else []
 
-    Args:
-        shape: The rows and the columns of the result.
-        rows: How many of the rows are wanted, if that is known only at run time. The others may
-            still be read from `left` and `start`.
-        shared: Whether the threads share out the panels.
-    """
-    lanes, left, right = code.lanes, term.left, term.right
-    for first, size in code.cover(shape[1], right.width, shared=shared):
-        panel = right.at(first)
-        across = [(first + c, min(lanes, size - c)) for c in range(0, size, lanes)]
-        for top, height in _row_tiles(code, shape[0]):
-            with code.when(_wanted(top, rows)):
-                down = [top + r for r in range(height)]
-                tile = [[code.vector(start(row, *place)) for place in across] for row in down]
-                tile = add_tile(code, tile, left.corner(top), panel, term.depth)
-                for row, vectors in zip(down, tile):
-                    with code.when(_wanted(row, rows)):
-                        for place, vector in zip(across, vectors):
-                            finish(row, *place, vector)
+            def start(row: Size, column: Size, count: int, top: Size = top) -> Vector | float:
+                if fresh and isinstance(top, int):
+                    return 0.0
+                held = sums.at(row, column).load(count)
+                return (code.index(top) > 0).select(held, 0.0) if fresh else held
+
+            def finish(row: Size, column: Size, count: int, value: Vector) -> None:
+                sums.at(row, column).store(value, count)
+
+            _multiply_panel(code, part, first, size, start, finish, [*streams, *ahead])
+
+
+def _streams(code: Code, term: Term, spans: Sequence[Span]) -> list[Stream]:
+    rows, depth, columns = term.shape
+    turns = ceil_div(rows, TALLEST) * depth * ceil_div(columns, term.right.width)
+    return [Stream(code, *span, turns) for span in spans]
+
+
+def _multiply_panel(
+    code: Code, term: Term, first: Size, size: int, start: Place, finish: Finish, streams: Sequence[Stream]
+) -> None:
+    panel, depth = term.right.at(first), term.shape[1] if term.depth is None else term.depth
+    across = [(first + c, min(code.lanes, size - c)) for c in range(0, size, code.lanes)]
+    for top, height in _row_tiles(code, term.shape[0]):
+        with code.when(_wanted(top, term.rows)):
+            down = [top + r for r in range(height)]
+            tile = [[code.vector(start(row, *place)) for place in across] for row in down]
+            tile = add_tile(code, tile, term.left.corner(top), panel, depth, streams=streams)
+            for row, vectors in zip(down, tile):
+                with code.when(_wanted(row, term.rows)):
+                    for place, vector in zip(across, vectors):
+                        finish(row, *place, vector)
 
 
 def _wanted(row: Size, rows: Size | None) -> Flag | bool:
-    return rows > row if isinstance(rows, Index) else rows is None or row < rows
+    return rows is None or rows > row
 
 
 def _row_tiles(code: Code, rows: int) -> Iterator[tuple[Size, int]]:
@@ -177,19 +219,20 @@ class Total:
         return Matrix(start, self._columns)
 
     def add_outer(
-        self, share: Size, left: Matrix, right: Matrix, rows: Size, *, shared: bool = False
+        self,
+        share: Size,
+        left: Matrix,
+        right: Matrix,
+        rows: tuple[Size, int],
+        *,
+        shared: bool = False,
+        soon: Sequence[Span] = (),
     ) -> None:
-        """Adds `left.T @ right`, the transpose of a product in its right side."""
-        code, sums, height = self._code, self.of(share), self._size // self._columns
-        shape = height, self._columns
-        multiply(
-            code,
-            Term(left.transposed, Panels(right, panel_width(code, shape, shared=shared)), rows),
-            shape,
-            lambda row, column, count: sums.at(row, column).load(count),
-            lambda row, column, count, value: sums.at(row, column).store(value, count),
-            shared=shared,
-        )
+        """Adds `left.T @ right`, for this many rows and at most that many."""
+        code, height = self._code, self._size // self._columns
+        panels = Panels(right, panel_width(code, (height, self._columns), shared=shared))
+        term = Term(left.transposed, panels, (height, rows[1], self._columns), depth=rows[0])
+        accumulate(code, term, self.of(share), shared=shared, soon=soon)
 
     def close(self) -> None:
         code = self._code

@@ -10,11 +10,12 @@ may start after the call has returned, so the team lives on the heap and its las
 Other offsets are those of `xla/ffi/api/c_api.h`, under `jax.ffi.include_dir()`.
 """
 
+from collections.abc import Sequence
 from string import Template
 
 from jaxops._native.target import Target
 
-_FIELDS = """
+_HELPERS = """
 define internal ptr @at(ptr %base, i64 %offset) alwaysinline {
   %at = getelementptr i8, ptr %base, i64 %offset
   ret ptr %at
@@ -23,6 +24,20 @@ define internal ptr @field(ptr %base, i64 %offset) alwaysinline {
   %at = call ptr @at(ptr %base, i64 %offset)
   %value = load ptr, ptr %at
   ret ptr %value
+}
+
+; A large result is often freshly mapped, and faulting it in by small pages takes longer than the
+; arithmetic. NumPy gives the same advice, MADV_HUGEPAGE, for its own arrays.
+declare i32 @madvise(ptr, i64, i32)
+define internal void @advise(ptr %buffer, i64 %bytes) alwaysinline {
+  %address = ptrtoint ptr %buffer to i64
+  %negated = sub i64 0, %address
+  %skipped = and i64 %negated, 4095
+  %start = call ptr @at(ptr %buffer, i64 %skipped)
+  %left = sub i64 %bytes, %skipped
+  %pages = and i64 %left, -4096
+  call i32 @madvise(ptr %start, i64 %pages, i32 14)
+  ret void
 }
 """
 
@@ -243,24 +258,28 @@ _ENTRY = Template("""
   %entry$k = getelementptr ptr, ptr %table, i64 $k
   store ptr %value$k, ptr %entry$k""")
 _DATA, _SIZES = 24, 40
+_HUGE_PAGE = 2**21
 
 
 def team_bytes(threads: int) -> int:
     return 128 * (threads + 1)
 
 
-def around(target: Target, operands: int, results: int, threads: int) -> str:
+def around(target: Target, operands: int, result_bytes: Sequence[int], threads: int) -> str:
     """The definitions of `@handler`, which calls `@run`, and of `@fork`."""
     entries = [("%operands", k, _DATA) for k in range(operands)]
-    entries += [*(("%results", k, _DATA) for k in range(results)), ("%operands", 0, _SIZES)]
+    entries += [*(("%results", k, _DATA) for k in range(len(result_bytes))), ("%operands", 0, _SIZES)]
     table = "".join(
         _ENTRY.substitute(k=k, buffers=buffers, place=8 * place, member=member)
         for k, (buffers, place, member) in enumerate(entries)
     )
+    for k, size in enumerate(result_bytes, operands):
+        if size >= 2 * _HUGE_PAGE and "linux" in target.triple:
+            table += f"\n  call void @advise(ptr %value{k}, i64 {size})"
     run = "run_with_team(ptr %frame, ptr %table)" if threads > 1 else "run(ptr %table, ptr null)"
     handler = _HANDLER.substitute(entries=len(entries), fill_table=table, run=f"call void @{run}")
     if threads == 1:
-        return _FIELDS + handler
+        return _HELPERS + handler
     x86 = target.name != "neon"
     team = _TEAM.substitute(
         threads=threads,
@@ -269,4 +288,4 @@ def around(target: Target, operands: int, results: int, threads: int) -> str:
         declare_pause="declare void @llvm.x86.sse2.pause()" * x86,
         pause="call void @llvm.x86.sse2.pause()" * x86,
     )
-    return _FIELDS + team + handler
+    return _HELPERS + team + handler

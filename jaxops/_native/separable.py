@@ -13,8 +13,10 @@ from jaxops._native.kernel import Kernel, Spec
 from jaxops._native.memory import Buffer, Matrix
 from jaxops._native.products import (
     TALLEST,
+    Span,
     Term,
     Total,
+    accumulate,
     add_to,
     copy,
     multiply,
@@ -80,11 +82,10 @@ class Separable(Kernel):
             chunk = _Chunk(code, slide, number * size, least((number + 1) * size, runs), most)
             multiply(
                 code,
-                Term(chunk.depthwise(taps, channels), weights, channels),
-                (most, out),
+                Term(chunk.depthwise(taps, channels), weights, (most, channels, out), chunk.pixels),
                 lambda _, column, count: 0.0 if bias is None else (bias + column).load(count),
                 lambda row, *at, chunk=chunk: store(chunk.pixel + row, *at),
-                rows=chunk.pixels,
+                soon=[chunk.next_of(x, self.window[0]), chunk.next_of(y)],
             )
 
     def cycles(self, code: Code, x: Buffer, y: Buffer) -> float:
@@ -115,6 +116,15 @@ class _Chunk:
 
     def runs(self) -> Iterator[Run]:
         return map(self._slide.run, self._code.range(self._first, self._stop))
+
+    def next_of(self, images: Buffer, down: Axis | None = None) -> Span:
+        """Roughly what the next chunk reads or writes first. An input is read `down` a window."""
+        _, height, width, channels = images.shape
+        area, lead = self._slide.height * self._slide.width, 0
+        if down is not None:
+            lead = ((down.taps - 1) * down.dilation - down.before + (down.stride > 1)) * width
+        pixel = (self.pixel + self._most) * (height * width) // area + lead
+        return images.start + pixel * channels, self._most * height * width / area * channels
 
     def depthwise(self, taps: Matrix, channels: int) -> Matrix:
         middle = self._code.matrix(self._most, channels)
@@ -180,17 +190,11 @@ class SeparableBackward(Kernel):
                                 add_to(sums.at(0, column), staged.at(row, column).load(), lanes)
                     if "pointwise" in totals:
                         middle = chunk.depthwise(taps, channels)
-                        totals["pointwise"].add_outer(share, middle, staged, chunk.pixels)
+                        totals["pointwise"].add_outer(share, middle, staged, (chunk.pixels, most), soon=[chunk.next_of(x, forward.window[0])])
                     if d_middle is not None and weights is not None:
                         changes = d_middle.corner(chunk.pixel - image * area)
-                        multiply(
-                            code,
-                            Term(staged, weights, out),
-                            (most, channels),
-                            lambda *_: 0.0,
-                            lambda row, column, _, y, to=changes: to.at(row, column).store(y),
-                            rows=chunk.pixels,
-                        )
+                        term = Term(staged, weights, (most, out, channels), chunk.pixels)
+                        accumulate(code, term, changes, fresh=True, soon=[chunk.next_of(d_y)])
                     if "kernel" in totals:
                         for run in chunk.runs():
                             part = changes.corner(run.pixel - chunk.pixel)

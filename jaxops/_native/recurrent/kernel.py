@@ -13,7 +13,7 @@ from jaxops._native.code import Code
 from jaxops._native.kernel import Kernel, Spec
 from jaxops._native.memory import Buffer
 from jaxops._native.recurrent.graph import Graph, Node, Pieces
-from jaxops._native.recurrent.plan import Result, Sweep
+from jaxops._native.recurrent.plan import Result, Sweep, worth_keeping
 from jaxops._native.recurrent.reader import Array, Reader, Weight
 from jaxops._native.recurrent.writer import SweepWriter
 from jaxops._native.target import Unsupported
@@ -87,9 +87,7 @@ class _Reading:
             raise Unsupported("the cell's outputs and state are not all float32 or bfloat16")
         self._pieces = [self._row(y) for y in Reader(self._graph).read(traced, self._arguments)]
         self._outputs = len(self._types) - len(cell.state)
-        reached = self._graph.reached(itertools.chain(*self._pieces))
-        # The backward sweep makes the rest again from these.
-        self._kept = [k for k in reached if self._graph.nodes[k].kind in ("state", "product")]
+        self._kept = worth_keeping(self._graph, list(itertools.chain(*self._pieces)))
 
     def _input(self, kind: str, detail: int, shape: Sequence[int]) -> Array:
         batch = 0 if self._cell.has_rows(shape) else None

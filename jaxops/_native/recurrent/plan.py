@@ -7,6 +7,7 @@ are read once for many rows. Between products, the work is fused into as few loo
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxops._native.recurrent.graph import Graph, Node, Pieces
@@ -44,6 +45,30 @@ class Sweep(NamedTuple):
     following: tuple[Pieces, ...]
     results: tuple[Result, ...]
     reverse: bool
+
+
+def worth_keeping(graph: Graph, results: Sequence[int]) -> list[int]:
+    """The nodes that a step stores for the backward sweep, which makes all else again from them.
+
+    They are the state and the products. If it takes no more room, a product gives way to the gates
+    made from it, since neither a sum's derivative nor a squashing function's needs its operands.
+    """
+    nodes, reached = graph.nodes, graph.reached(results)
+    sums, squashed, fixed = set(), set(), set()
+    for number in reached:
+        kind, _, inputs, detail = nodes[number]
+        adds = kind == "view" or (kind, detail) == ("map", ("add",))
+        if kind in ("shared", "constant") or (kind != "product" and fixed.issuperset(inputs) and inputs):
+            fixed.add(number)
+        elif kind == "product" or (adds and (sums | fixed).issuperset(inputs)):
+            sums.add(number)
+        elif kind == "map" and detail in (("logistic",), ("tanh",)) and inputs[0] in sums:
+            squashed.add(number)
+    inner = sums | squashed
+    used = {k for n in reached if n not in inner or nodes[n].kind == "product" for k in nodes[n].inputs}
+    gates = sorted(inner & used.union(results))
+    products, state = ([k for k in reached if nodes[k].kind == kind] for kind in ("product", "state"))
+    return state + min(gates, products, key=graph.width)
 
 
 class Write(NamedTuple):

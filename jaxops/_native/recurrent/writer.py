@@ -1,7 +1,7 @@
 """Writes the code of a sweep.
 
-While the weights fit in each core's cache, each thread takes its own rows through all the steps.
-Otherwise the threads take each step together, and each reads only its own part of the weights.
+Each thread takes its own rows through all the steps, unless they are too few to repay reading large
+weights. Then the threads take each step together, and each reads only its own part of the weights.
 """
 
 import itertools
@@ -13,13 +13,14 @@ from jaxops._native import inline
 from jaxops._native.code import Code, Variable, ceil_div
 from jaxops._native.memory import Buffer, Matrix, Pointer
 from jaxops._native.products import (
+    TALLEST,
     Panels,
     Term,
     Total,
     add_to,
     copy,
     fill,
-    multiply,
+    accumulate,
     pack,
     panel_width,
 )
@@ -38,6 +39,7 @@ from jaxops._native.values import Size, Vector, least
 _CACHED_BYTES = 2**19  # of weights, in a core's second cache, with room for the rest
 _SHARED_BYTES = 2**17  # of weights, whose reading at each step repays the threads' meeting
 _SHARED_VECTORS = 1500  # of elementwise work, which repays it too
+_COPIED_BYTES = 2**22  # of weights and their gradients, that other threads may read or hold as well
 _MOST_ROWS = 96
 _CHUNK_ROWS = 48  # for a product to repay reading its weights
 _CHUNK_ROWS_OF_SUMS = 128  # and to repay reading and writing a weight's gradient
@@ -93,8 +95,9 @@ class SweepWriter:
         code.expect(batch * self._length * (products + 4 * maths) / code.lanes)
         recurrent = 4 * sum(size for phase, size in sizes if phase == DURING)
         uneven = batch < 4 * code.threads and batch % code.threads
-        self._together = recurrent > (_SHARED_BYTES if uneven else _CACHED_BYTES)
-        self._together |= 4 * sums > 4 * _CACHED_BYTES or batch == 1
+        few = batch < TALLEST * code.threads
+        self._together = few and recurrent > (_SHARED_BYTES if uneven else _CACHED_BYTES)
+        self._together |= batch == 1 or 4 * products * (code.threads - 1) > _COPIED_BYTES
         self._share_steps = self._together and recurrent > _SHARED_BYTES // batch
         self._shares = 1 if self._together else min(code.threads, batch)
         self._most = ceil_div(batch, self._shares * ceil_div(batch, self._shares * _MOST_ROWS))
@@ -148,7 +151,7 @@ class SweepWriter:
                 for pair in result.parts if result.kind == "weight" else ():
                     sides = (self._matrix(self._plan.in_memory(k), 0) for k in pair)
                     total = self._totals[number]
-                    total.add_outer(self._share, *sides, steps * rows, shared=self._together)
+                    total.add_outer(self._share, *sides, (steps * rows, slots), shared=self._together)
             for state, width in zip(self._states, widths):
                 copy(code, state.corner(steps * rows), state, rows, width, padded=True)
         for result, buffer in zip(sweep.results, self._results):
@@ -190,15 +193,10 @@ class SweepWriter:
         )
         rows = steps * self._rows
         most = rows if isinstance(rows, int) else self._most * (1 if each_step else self._chunk)
-        multiply(
-            self._code,
-            Term(self._matrix(work.operand, step), panels, self._nodes[work.operand].width),
-            (most, self._nodes[work.node].width),
-            lambda row, column, _: 0.0 if work.first else sums.at(row, column).load(),
-            lambda row, column, _, value: sums.at(row, column).store(value),
-            rows=None if isinstance(rows, int) else rows,
-            shared=self._share_steps if each_step else self._together,
-        )
+        shape = most, self._nodes[work.operand].width, self._nodes[work.node].width
+        term = Term(self._matrix(work.operand, step), panels, shape, None if isinstance(rows, int) else rows)
+        shared = self._share_steps if each_step else self._together
+        accumulate(self._code, term, sums, fresh=work.first, shared=shared)
 
     def _in_sequence(self, buffer: Buffer, axis: int | None, place: _Place) -> Pointer:
         time, row = self._begin + place.step, self._first + place.row
