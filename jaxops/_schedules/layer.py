@@ -112,10 +112,11 @@ def fused_scan(
     """`lax.scan(step, state, rows)` as a kernel if it can be one, and else `otherwise()`."""
 
     def by_kernel(target: Target) -> Any:
-        inputs, leaves = jax.tree.leaves(rows), jax.tree.leaves(state)
+        given, first = jax.tree.map(jnp.asarray, (rows, state))
+        inputs, leaves = jax.tree.leaves(given), jax.tree.leaves(first)
         matrices = [x for x in leaves if jnp.issubdtype(x.dtype, jnp.floating) and x.ndim > 1]
         layout = Layout(matrices[0].shape[0] if matrices else None, 0)
-        program = trace_cell(lambda row, state: step(state, row)[::-1], rows, state, layout)
+        program = trace_cell(lambda row, state: step(state, row)[::-1], given, first, layout)
         if program.jaxpr.effects:
             raise Unsupported("the loop has side effects")
         apart, captured, weights = take_apart(program, len(leaves))

@@ -200,10 +200,13 @@ class Reader:
 
     def _pad(self, shape: tuple[int, ...], x: Array, fill: Array, widths: Any) -> Array:
         _not_along(x, *(axis for axis, amounts in enumerate(widths) if any(amounts)))
-        if any(min(before, after) < 0 or between for before, after, between in widths):
-            raise Unsupported("the cell pads between its features, or by a negative amount")
-        place = self._graph.width(x.pieces)
-        places = np.pad(x.dense(), [amounts[:2] for amounts in widths], constant_values=place)
+        places = x.dense()
+        for axis, (before, _, between) in enumerate(widths):
+            size = 1 if axis == x.batch else shape[axis]
+            source, gap = np.divmod(np.arange(size) - before, between + 1)
+            real = (gap == 0) & (source >= 0) & (source < places.shape[axis])
+            filled = np.insert(places, places.shape[axis], self._graph.width(x.pieces), axis)
+            places = filled.take(np.where(real, source, -1), axis)
         padded = x._replace(pieces=x.pieces + self.gather(fill, fill.places))
         return padded.moved(places, shape, x.batch)
 
