@@ -41,6 +41,11 @@ class _Call:
     def __repr__(self) -> str:
         return self.kernel.label
 
+    @property
+    def key(self) -> tuple[Kernel, Target, int, tuple[Level, ...]]:
+        """Equal for calls that compute the same, though their derivatives may differ."""
+        return self.kernel, self.target, self.count, self.levels
+
 
 def _pick(items: Sequence[Any], marks: Sequence[bool]) -> list[Any]:
     return [item for item, marked in zip(items, marks) if marked]
@@ -105,7 +110,7 @@ def _run_now(*operands: Any, call: _Call) -> Arrays:
     if not all(device.platform == "cpu" for x in operands for device in jnp.asarray(x).devices()):
         return _by_twin(call, *operands)
     with jax.disable_jit(False):
-        return _compiled(call.kernel, call.target, call.count, call.levels)(*operands)
+        return _compiled(*call.key)(*operands)
 
 
 @functools.lru_cache(maxsize=256)

@@ -97,7 +97,9 @@ def write(launch: Launch) -> Program:
     for shard in code.range(0, _shards(code, code.address(len(specs) + 1)) if sharded else 1):
         for member in code.each(members) if share_members else code.range(0, members):
             run(shard, member)
-    sizes = [members * math.prod(y.shape) * jnp.dtype(y.dtype).itemsize for y in specs[len(operands) :]]
+    sizes = [
+        members * math.prod(y.shape) * jnp.dtype(y.dtype).itemsize for y in specs[len(operands) :]
+    ]
     around = runtime.around(target, len(operands), [*sizes, 4 * code.scratch_size], code.team_size)
     return Program(code.finish() + around, max(code.scratch_size, LINE), code.team_size)
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from jaxops._native.values import Flag, Size, Text, Vector
+from jaxops._native.values import Flag, Index, Size, Text, Vector
 
 # dtype -> how LLVM names an element, in a type and in an intrinsic, and its size
 _ELEMENTS = {
@@ -45,6 +45,13 @@ class Pointer:
         scalar = text.let(self._element, f"load {self._element}, ptr {self}")
         return self._widened(text.spread(scalar, self._element))
 
+    def integer(self) -> Index:
+        """The int32 that is here."""
+        text = self.text
+        return Index(
+            text, text.let("i64", f"sext i32 {text.let('i32', f'load i32, ptr {self}')} to i64")
+        )
+
     def load(self, count: int | None = None) -> Vector:
         """Lanes past `count` are zero."""
         text, wide, count = self.text, self._kind(), count or self.text.lanes
@@ -64,7 +71,9 @@ class Pointer:
             text.call("void", function, (self._kind(), narrowed), *self._masked(count))
         else:
             part = self._resized(narrowed, text.lanes, count)
-            text.lines.append(f"store {self._kind(count)} {part}, ptr {self}, align {self.item_bytes}")
+            text.lines.append(
+                f"store {self._kind(count)} {part}, ptr {self}, align {self.item_bytes}"
+            )
 
     def store_blend(self, value: Vector) -> None:
         """Stores a blend with what is there, which LLVM would make AVX2's slow masked store."""
@@ -106,7 +115,7 @@ class Pointer:
             return text.let(kind, f"fptosi {text.floats} {value} to {kind}")
         if self.dtype == "float32":
             return value.name
-        if text.lanes == 16 and "+avx512bf16" in text.target.features:
+        if text.target.has_bfloat16:
             halves = f"<{text.lanes} x bfloat>"
             rounded = text.call(
                 halves, "llvm.x86.avx512bf16.cvtneps2bf16.512", (text.floats, value)
@@ -153,6 +162,11 @@ class Matrix(NamedTuple):
     def corner(self, row: Size, column: Size = 0) -> "Matrix":
         """The part from that element on."""
         return self._replace(start=self.at(row, column))
+
+    @property
+    def in_halves(self) -> "Matrix":
+        """The same rows of memory, holding bfloat16."""
+        return Matrix(Pointer(self.start.text, self.start.name, "bfloat16"), 2 * self.stride)
 
     @property
     def transposed(self) -> "Matrix":

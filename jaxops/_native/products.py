@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxops._native.code import Code, Stream, Variable, ceil_div, round_up
 from jaxops._native.memory import Buffer, Matrix, Pointer
-from jaxops._native.values import Flag, Index, Size, Vector, transpose
+from jaxops._native.values import Flag, Size, Vector, transpose
 
 TALLEST = 6  # rows in a tile. With four vectors across, that is 24 sums in 32 registers.
 _DEEPEST = 384  # rows of a panel that stay in the second cache, beside the next as many
@@ -36,7 +36,15 @@ def panel_width(code: Code, shape: tuple[int, int], *, shared: bool = False) -> 
 
 
 def add_tile(
-    code: Code, tile: Tile, left: Matrix, right: Matrix, depth: Size, *, subtract: bool = False, streams: Sequence[Stream] = ()
+    code: Code,
+    tile: Tile,
+    left: Matrix,
+    right: Matrix,
+    depth: Size,
+    *,
+    subtract: bool = False,
+    paired: bool = False,
+    streams: Sequence[Stream] = (),
 ) -> Tile:
     """`tile + left @ right`. Whole vectors are read from `right`."""
     sums = [[Variable(code, value) for value in row] for row in tile]
@@ -48,34 +56,53 @@ def add_tile(
         for r, totals in enumerate(sums):
             x = (column + r * left.stride).broadcast()
             for total, y in zip(totals, across):
-                total.set(total.get() - x * y if subtract else total.get() + x * y)
+                if paired:
+                    total.set(total.get().add_pairs(x, y))
+                else:
+                    total.set(total.get() - x * y if subtract else total.get() + x * y)
     return [[total.get() for total in row] for row in sums]
 
 
 class Panels(NamedTuple):
     """The right side of a product, in panels of `width` columns.
 
-    The panel that starts at column `c` is `matrix` from the address `c * spacing` on.
+    The panel that starts at column `c` is `matrix` from the address `c * spacing` on. If it is
+    `paired`, each value holds the bfloat16 values of two rows, and the left side is in bfloat16.
     """
 
     matrix: Matrix
     width: int
     spacing: int = 1
+    paired: bool = False
 
     def at(self, column: Size) -> Matrix:
         return self.matrix._replace(start=self.matrix.start + column * self.spacing)
 
 
-def pack(code: Code, source: Matrix, depth: int, columns: int, width: int) -> Panels:
+def pack(
+    code: Code, source: Matrix, depth: int, columns: int, width: int, paired: bool = False
+) -> Panels:
     """A copy in which each panel is in one piece, and is read in order."""
-    panels = Panels(Matrix(code.scratch(round_up(columns, width) * depth), width), width, depth)
+    panels = Panels(
+        Matrix(code.scratch(round_up(columns, width) * depth), width), width, depth, paired
+    )
     for first, size in code.cover(columns, width, shared=True):
         if source.step == 1:
             copy(code, source.corner(0, first), panels.at(first), depth, size, padded=True)
         else:
             part = source.transposed.corner(first)
             copy_transposed(code, part, panels.at(first), size, depth)
+        if paired:
+            _pair_rows(code, panels.at(first), depth, size)
     return panels
+
+
+def _pair_rows(code: Code, panel: Matrix, depth: int, columns: int) -> None:
+    for top, rows in code.cover(depth, 2):
+        for column in range(0, columns, code.lanes):
+            low = panel.at(top, column).load().on_bits(("lshr", 16))
+            high = panel.at(top + 1, column).load() if rows == 2 else code.vector(0.0)
+            panel.at(top // 2, column).store(high.on_bits(("and", -0x10000), ("or", low)))
 
 
 def copy(
@@ -118,8 +145,15 @@ class Term(NamedTuple):
     rows: Size | None = None
     depth: Size | None = None
 
+    @property
+    def turns(self) -> int:
+        """Of a tile's loop, at most."""
+        return ceil_div(self.shape[1], 1 + self.right.paired)
 
-def multiply(code: Code, term: Term, start: Place, finish: Finish, soon: Sequence[Span] = ()) -> None:
+
+def multiply(
+    code: Code, term: Term, start: Place, finish: Finish, soon: Sequence[Span] = ()
+) -> None:
     """Hands each vector of `start + left @ right` to `finish`, and fetches `soon` meanwhile."""
     streams = _streams(code, term, soon)
     for panel in code.cover(term.shape[2], term.right.width):
@@ -127,10 +161,16 @@ def multiply(code: Code, term: Term, start: Place, finish: Finish, soon: Sequenc
 
 
 def accumulate(
-    code: Code, term: Term, sums: Matrix, *, fresh: bool = False, shared: bool = False, soon: Sequence[Span] = ()
+    code: Code,
+    term: Term,
+    sums: Matrix,
+    *,
+    fresh: bool = False,
+    shared: bool = False,
+    soon: Sequence[Span] = (),
 ) -> None:
     """Adds the product to `sums`, or if `fresh` puts it there. `shared` shares out the panels."""
-    (rows, depth, columns), right = term.shape, term.right
+    (rows, _, columns), depth, right = term.shape, term.turns, term.right
     streams = _streams(code, term, soon)
     block = depth if term.depth is not None else ceil_div(depth, ceil_div(depth, _DEEPEST))
     distant = right.spacing > 1 and 4 * depth * columns > _CACHED_BYTES and rows > TALLEST
@@ -158,21 +198,35 @@ def accumulate(
 
 
 def _streams(code: Code, term: Term, spans: Sequence[Span]) -> list[Stream]:
-    rows, depth, columns = term.shape
+    (rows, _, columns), depth = term.shape, term.turns
     turns = ceil_div(rows, TALLEST) * depth * ceil_div(columns, term.right.width)
     return [Stream(code, *span, turns) for span in spans]
 
 
 def _multiply_panel(
-    code: Code, term: Term, first: Size, size: int, start: Place, finish: Finish, streams: Sequence[Stream]
+    code: Code,
+    term: Term,
+    first: Size,
+    size: int,
+    start: Place,
+    finish: Finish,
+    streams: Sequence[Stream],
 ) -> None:
-    panel, depth = term.right.at(first), term.shape[1] if term.depth is None else term.depth
+    panel, depth = term.right.at(first), term.turns if term.depth is None else term.depth
     across = [(first + c, min(code.lanes, size - c)) for c in range(0, size, code.lanes)]
     for top, height in _row_tiles(code, term.shape[0]):
         with code.when(_wanted(top, term.rows)):
             down = [top + r for r in range(height)]
             tile = [[code.vector(start(row, *place)) for place in across] for row in down]
-            tile = add_tile(code, tile, term.left.corner(top), panel, depth, streams=streams)
+            tile = add_tile(
+                code,
+                tile,
+                term.left.corner(top),
+                panel,
+                depth,
+                paired=term.right.paired,
+                streams=streams,
+            )
             for row, vectors in zip(down, tile):
                 with code.when(_wanted(row, term.rows)):
                     for place, vector in zip(across, vectors):

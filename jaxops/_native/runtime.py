@@ -268,7 +268,10 @@ def team_bytes(threads: int) -> int:
 def around(target: Target, operands: int, result_bytes: Sequence[int], threads: int) -> str:
     """The definitions of `@handler`, which calls `@run`, and of `@fork`."""
     entries = [("%operands", k, _DATA) for k in range(operands)]
-    entries += [*(("%results", k, _DATA) for k in range(len(result_bytes))), ("%operands", 0, _SIZES)]
+    entries += [
+        *(("%results", k, _DATA) for k in range(len(result_bytes))),
+        ("%operands", 0, _SIZES),
+    ]
     table = "".join(
         _ENTRY.substitute(k=k, buffers=buffers, place=8 * place, member=member)
         for k, (buffers, place, member) in enumerate(entries)

@@ -76,13 +76,23 @@ class Separable(Kernel):
             return
         most = size * slide.length
         weights = pack(
-            code, Matrix(operands[2].start, out), channels, out, panel_width(code, (most, out))
+            code,
+            Matrix(operands[2].start, out),
+            channels,
+            out,
+            panel_width(code, (most, out)),
+            _pairs(code, x),
         )
         for number in code.each(ceil_div(runs, size)):
             chunk = _Chunk(code, slide, number * size, least((number + 1) * size, runs), most)
             multiply(
                 code,
-                Term(chunk.depthwise(taps, channels), weights, (most, channels, out), chunk.pixels),
+                Term(
+                    chunk.depthwise(taps, channels, weights.paired),
+                    weights,
+                    (most, channels, out),
+                    chunk.pixels,
+                ),
                 lambda _, column, count: 0.0 if bias is None else (bias + column).load(count),
                 lambda row, *at, chunk=chunk: store(chunk.pixel + row, *at),
                 soon=[chunk.next_of(x, self.window[0]), chunk.next_of(y)],
@@ -92,6 +102,11 @@ class Separable(Kernel):
         taps = self.window[0].taps * self.window[1].taps
         vectors = y.size // y.shape[-1] * ceil_div(x.shape[-1], code.lanes)
         return vectors * (4 + taps + self.pointwise * y.shape[-1])
+
+
+def _pairs(code: Code, x: Buffer) -> bool:
+    """Whether the pointwise product takes bfloat16 as it is. The weights then came as that too."""
+    return x.start.dtype == "bfloat16" and code.target.has_bfloat16
 
 
 def _runs_in_chunk(slide: Slide) -> int:
@@ -126,10 +141,10 @@ class _Chunk:
         pixel = (self.pixel + self._most) * (height * width) // area + lead
         return images.start + pixel * channels, self._most * height * width / area * channels
 
-    def depthwise(self, taps: Matrix, channels: int) -> Matrix:
+    def depthwise(self, taps: Matrix, channels: int, halves: bool = False) -> Matrix:
         middle = self._code.matrix(self._most, channels)
         for run in self.runs():
-            part = middle.corner(run.pixel - self.pixel)
+            part = (middle.in_halves if halves else middle).corner(run.pixel - self.pixel)
             self._slide.convolve(run, taps, lambda p, c, _, y, part=part: part.at(p, c).store(y))
         return middle
 
@@ -169,7 +184,14 @@ class SeparableBackward(Kernel):
         d_middle = code.matrix(group * area + slide.length, channels) if through else None
         transposed = Matrix(operands[2].start, out).transposed
         weights = (
-            pack(code, transposed, out, channels, panel_width(code, (most, channels)))
+            pack(
+                code,
+                transposed,
+                out,
+                channels,
+                panel_width(code, (most, channels)),
+                _pairs(code, x),
+            )
             if through
             else None
         )
@@ -190,9 +212,18 @@ class SeparableBackward(Kernel):
                                 add_to(sums.at(0, column), staged.at(row, column).load(), lanes)
                     if "pointwise" in totals:
                         middle = chunk.depthwise(taps, channels)
-                        totals["pointwise"].add_outer(share, middle, staged, (chunk.pixels, most), soon=[chunk.next_of(x, forward.window[0])])
+                        totals["pointwise"].add_outer(
+                            share,
+                            middle,
+                            staged,
+                            (chunk.pixels, most),
+                            soon=[chunk.next_of(x, forward.window[0])],
+                        )
                     if d_middle is not None and weights is not None:
                         changes = d_middle.corner(chunk.pixel - image * area)
+                        if weights.paired:
+                            staged = code.matrix(most, out)
+                            copy(code, given, staged.in_halves, chunk.pixels, out, padded=True)
                         term = Term(staged, weights, (most, out, channels), chunk.pixels)
                         accumulate(code, term, changes, fresh=True, soon=[chunk.next_of(d_y)])
                     if "kernel" in totals:

@@ -33,6 +33,10 @@ class Target:
     registers: int
     threads: int
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.lanes == 16 and "+avx512bf16" in self.features
+
 
 # name -> architecture, the least processor, the features that it stands for, lanes, registers
 _VECTOR_UNITS = {

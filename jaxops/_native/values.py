@@ -230,13 +230,23 @@ class Vector(Value):
     def equals(self, other: "Vector | float") -> Mask:
         return self.compare("oeq", other)
 
-    def on_bits(self, *steps: tuple[str, int]) -> "Vector":
+    def _bits(self) -> str:
+        return self.text.let(self.text.ints, f"bitcast {self.kind} {self} to {self.text.ints}")
+
+    def on_bits(self, *steps: "tuple[str, int | Vector]") -> "Vector":
         """The result of some integer instructions, such as `("shl", 23)`, on each lane's bits."""
-        text = self.text
-        bits = text.let(text.ints, f"bitcast {self.kind} {self} to {text.ints}")
+        text, bits = self.text, self._bits()
         for op, operand in steps:
-            bits = text.let(text.ints, f"{op} {text.ints} {bits}, {text.integers(operand)}")
+            other = text.integers(operand) if isinstance(operand, int) else operand._bits()
+            bits = text.let(text.ints, f"{op} {text.ints} {bits}, {other}")
         return self._let(f"bitcast {text.ints} {bits} to {self.kind}")
+
+    def add_pairs(self, a: "Vector", b: "Vector") -> "Vector":
+        """Adds both products in each lane, where each lane of `a` and `b` is two bfloat16 values."""
+        text, halves = self.text, f"<{2 * self.text.lanes} x bfloat>"
+        pairs = [(halves, text.let(halves, f"bitcast {x.kind} {x} to {halves}")) for x in (a, b)]
+        function = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return Vector(text, text.call(self.kind, function, (self.kind, self), *pairs))
 
     def shuffle(self, other: "Vector", lanes: Sequence[int]) -> "Vector":
         """Picks from this vector's lanes followed by the other's."""

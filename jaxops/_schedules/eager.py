@@ -98,6 +98,8 @@ def _describe_jaxpr(jaxpr: Any) -> Hashable:
             params = params["call_jaxpr"]
         elif eqn.primitive.name == "jaxops_linear_map":
             params = params["program"]
+        elif eqn.primitive.name == "jaxops_kernel":
+            params = Keyed(params["call"].key, None)
         context = _describe(eqn.ctx)
         parts.append(
             (eqn.primitive, _describe(params), context, atoms(eqn.invars), atoms(eqn.outvars))

@@ -73,9 +73,11 @@ def fuse(
         captured=[v for v in step.captured if v in read or v in variables(main.results)]
     )
     weights = [operands.weights[product.number] for product in main.products]
-    work = _Work(main, weights, layout, reverse)
     length = operands.inputs[0].shape[0]
     require([jax.ShapeDtypeStruct((length,), bool)], ["bool"])
+    if not main.inputs or not main.results:
+        raise Unsupported("the cell reads no input, or gives no floating-point result")
+    work = FusedStep(main, weights, layout, reverse)
 
     state, captured = ([values[v] for v in part] for part in (main.state, main.captured))
     last_aside, outputs_aside = [], []
@@ -95,7 +97,7 @@ def _no_product(k: int, x: Any) -> jax.Array:
     raise AssertionError("every product is in the kernel")
 
 
-class _Work:
+class FusedStep:
     """The kernel for a step, whose operands each have their features along one axis."""
 
     def __init__(self, step: Step, weights: Arrays, layout: Layout, reverse: bool) -> None:
@@ -106,8 +108,6 @@ class _Work:
             [example(v.aval) for v in part] for part in (step.inputs, step.state, step.captured)
         ]
         require([*jax.tree.leaves(types), *weights], ("float32", "bfloat16", "bool"))
-        if not step.inputs or not step.results:
-            raise Unsupported("the cell reads no input, or gives no floating-point result")
         if layout.batch is not None and any(x.shape[:1] != (layout.batch,) for x in types[1]):
             raise Unsupported("part of the state has no batch axis")
         numbered = iter(range(len(weights)))
@@ -161,3 +161,22 @@ class _Work:
             map(self._shaped, call(self._kernel, target, flat_twin, *flat), kinds, types)
         )
         return results[len(types) - count :], results[: len(types) - count]
+
+    def repeat(self, target: Target, operands: Operands, steps: jax.Array) -> Arrays:
+        """The state after some steps of a cell that has neither inputs nor outputs."""
+        from jaxops._native.call import call
+
+        cell, structure = self._cell, jax.tree.structure(operands)
+        kinds = ["state"] * len(operands.state)
+
+        def twin(*flat: jax.Array) -> Arrays:
+            given = structure.unflatten(list(map(self._shaped, flat, cell.kinds, cell.operands)))
+            step = partial(
+                self._step, lambda k, x: cell.products[k](x, given.weights[k]), given.captured
+            )
+            last = lax.fori_loop(0, flat[-1][0], lambda _, state: step(state, [])[0], given.state)
+            return list(map(self._flat, last, kinds))
+
+        flat = map(self._flat, jax.tree.leaves(operands), cell.kinds)
+        last = call(self._kernel.counted(), target, twin, *flat, steps[None])
+        return list(map(self._shaped, last, kinds, cell.state))

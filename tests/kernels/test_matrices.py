@@ -106,16 +106,19 @@ class TestAccuracy:
             assert residual(linalg.solve) < 30 * residual(jnp.linalg.solve)
 
     @pytest.mark.parametrize(("n", "decades"), [(4, 30), (20, 10), (64, 3)])
-    def test_det_and_its_gradient_are_finite_where_the_determinant_is(self, setting, n, decades):
+    def test_det_and_its_gradient_do_not_overflow_on_the_way(self, setting, n, decades, request):
+        if setting is kernels.disabled and decades == 30:
+            reason = "in plain JAX the gradient goes through a minor of 1e-40, which underflows"
+            request.applymarker(pytest.mark.xfail(raises=AssertionError, reason=reason))
         diagonal = np.logspace(decades, -decades, n).astype(np.float32)
         with setting():
             np.testing.assert_allclose(linalg.det(np.diag(diagonal)), 1, rtol=1e-4)
-            gradient = jax.grad(linalg.det)(np.diag(diagonal))
+            gradient = jax.jit(jax.grad(linalg.det))(np.diag(diagonal))
         np.testing.assert_allclose(np.diag(gradient), 1 / diagonal, rtol=1e-4)
 
     def test_grad_goes_through_a_vmapped_det(self, setting):
         def gradient(det):
-            return jax.grad(lambda a: jax.vmap(det)(a).sum())(normal(0, 2, 3, 3))
+            return jax.jit(jax.grad(lambda a: jax.vmap(det)(a).sum()))(normal(0, 2, 3, 3))
 
         with setting():
             assert_close(gradient(linalg.det), gradient(jnp.linalg.det))

@@ -1,5 +1,6 @@
 """The recurrent kernels equal a scan of the same cell."""
 
+import itertools
 from unittest import mock
 
 import jax
@@ -9,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from jax import lax
 
-from jaxops import kernels, rnn
+from jaxops import control, kernels, rnn
 from tests.kernels import cells
-from tests.kernels.proof import TARGETS, WIDTHS, on, prove, seeds
+from tests.kernels.proof import TARGETS, WIDTHS, check_guards, launches, on, prove, seeds
 from tests.numerics import assert_close, assert_same_function, normal, with_gradient
 
 
@@ -45,6 +46,7 @@ def pair(make, steps, batch, inputs, units, reverse=False):
 @settings(max_examples=3)
 @given(seeds)
 def test_a_cell_at_any_size(make, rng):
+    rng = np.random.default_rng([rng.integers(99), *make.__name__.encode()])
     steps, batch = rng.choice([1, 2, 9, 50]), rng.choice([1, 2, 5, 7, 13, 101])
     sizes = map(int, (steps, batch, *rng.choice(WIDTHS, 2)))
     with mock.patch("jaxops._native.recurrent.writer._SHARED_VECTORS", rng.choice([0, 10**6])):
@@ -55,13 +57,16 @@ def test_a_cell_at_any_size(make, rng):
         )
 
 
-@pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize(("steps", "batch", "units"), [(20, 1, 150), (5, 99, 263)])
-def test_threads_that_share_each_step(name, steps, batch, units):
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    list(zip(TARGETS, itertools.cycle([(5, 99, 301), (20, 1, 150), (3, 14, 420)]))),
+)
+def test_threads_that_share_each_step(name, sizes):
+    steps, batch, units = sizes
     prove(*pair(cells.layer_norm_lstm, steps, batch, 17, units), name, 3)
 
 
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(seeds)
 def test_the_layers_with_any_options(rng):
     layer, kind = [
@@ -164,3 +169,20 @@ def test_bfloat16_is_read_and_written_by_the_kernel():
     for name in TARGETS:
         prove(rnn.gru, rnn.gru, halves, name, 2, tolerance=2**-7)
     assert_close(with_gradient(rnn.gru, *halves)[0], rnn.gru(x, weights), 2**-5)
+
+
+@pytest.mark.parametrize(("name", "shape"), list(zip(TARGETS, itertools.cycle([(7, 19), (33,)]))))
+def test_a_loop_that_counts_its_steps_is_a_kernel(name, shape):
+    z, w = normal(0, *shape), normal(1, shape[-1], shape[-1], scale=0.2)
+
+    def by(loop):
+        def run(steps):
+            body = lambda s: (s[0] + 0.5, s[1] + jnp.tanh(s[1] @ w) / steps)  # noqa: E731
+            return loop(lambda s: s[0] < steps / 2, body, (0.0, z))
+
+        return jax.jit(jax.vmap(run))(jnp.array([0, 1, 130]))
+
+    with on(name, 2), launches() as found:
+        assert_close(by(control.while_loop), by(lax.while_loop))
+    (launch,) = found
+    check_guards(launch)

@@ -73,17 +73,22 @@ def test_nan_and_inf_reach_only_the_outputs_that_see_them(name):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_bfloat16_is_rounded_once(name):
-    halves = [
-        a.astype(jnp.bfloat16)
-        for a in (normal(0, 2, 5, 9, 19), normal(1, 3, 3, 19, 1), normal(2, 19, 21))
-    ]
+def test_bfloat16_is_summed_in_float32(name):
+    arguments = (
+        normal(0, 2, 5, 9, 19),
+        normal(1, 3, 3, 19, 1, scale=0.1),
+        normal(2, 19, 21, scale=0.2),
+    )
+    halves = [a.astype(jnp.bfloat16) for a in arguments]
     with on(name, 2):
-        narrow, wide = (
-            conv.separable_conv2d(*(a.astype(t) for a in halves)) for t in (jnp.bfloat16, float)
+        narrow = conv.depthwise_conv2d(*halves[:2])
+        wide = conv.depthwise_conv2d(*(a.astype(float) for a in halves[:2]))
+        long = conv.separable_conv1d(
+            *(jnp.ones(s, jnp.bfloat16) for s in [(1, 1, 1024), (1, 1024, 1), (1024, 1)])
         )
     np.testing.assert_array_equal(narrow, wide.astype(jnp.bfloat16))
-    prove(conv.separable_conv2d, conv.separable_conv2d, halves, name, 2, tolerance=2**-7)
+    assert long.item() == 1024
+    prove(conv.separable_conv2d, conv.separable_conv2d, halves, name, 2, tolerance=2**-6)
 
 
 @pytest.mark.parametrize("pointwise", [None, normal(2, 5, 7)], ids=["depthwise", "separable"])

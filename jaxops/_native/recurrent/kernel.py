@@ -260,6 +260,10 @@ class Recurrent(Kernel):
         reading.backward = functools.cache(reading.backward)
         return cls(reading.forward(keep=False), tuple(map(cell.axis, cell.kinds)), reading)
 
+    def counted(self) -> "Recurrent":
+        """For a cell without inputs or outputs. A further operand says how many steps to take."""
+        return Recurrent(self.sweep._replace(counted=True), (*self.batch_axes, None))
+
     @property
     def axes(self) -> tuple[int | None, ...]:
         return self.batch_axes

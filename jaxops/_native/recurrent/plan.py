@@ -38,6 +38,7 @@ class Sweep(NamedTuple):
     Attributes:
         initial: The operand that each part of the state starts as, or `None` for zeros.
         following: Each part of the state after a step.
+        counted: Whether there is no sequence, and the last operand holds the number of steps.
     """
 
     nodes: tuple[Node, ...]
@@ -45,6 +46,7 @@ class Sweep(NamedTuple):
     following: tuple[Pieces, ...]
     results: tuple[Result, ...]
     reverse: bool
+    counted: bool = False
 
 
 def worth_keeping(graph: Graph, results: Sequence[int]) -> list[int]:
@@ -58,16 +60,22 @@ def worth_keeping(graph: Graph, results: Sequence[int]) -> list[int]:
     for number in reached:
         kind, _, inputs, detail = nodes[number]
         adds = kind == "view" or (kind, detail) == ("map", ("add",))
-        if kind in ("shared", "constant") or (kind != "product" and fixed.issuperset(inputs) and inputs):
+        if kind in ("shared", "constant") or (
+            kind != "product" and fixed.issuperset(inputs) and inputs
+        ):
             fixed.add(number)
         elif kind == "product" or (adds and (sums | fixed).issuperset(inputs)):
             sums.add(number)
         elif kind == "map" and detail in (("logistic",), ("tanh",)) and inputs[0] in sums:
             squashed.add(number)
     inner = sums | squashed
-    used = {k for n in reached if n not in inner or nodes[n].kind == "product" for k in nodes[n].inputs}
+    used = {
+        k for n in reached if n not in inner or nodes[n].kind == "product" for k in nodes[n].inputs
+    }
     gates = sorted(inner & used.union(results))
-    products, state = ([k for k in reached if nodes[k].kind == kind] for kind in ("product", "state"))
+    products, state = (
+        [k for k in reached if nodes[k].kind == kind] for kind in ("product", "state")
+    )
     return state + min(gates, products, key=graph.width)
 
 

@@ -17,10 +17,10 @@ from jaxops._native.products import (
     Panels,
     Term,
     Total,
+    accumulate,
     add_to,
     copy,
     fill,
-    accumulate,
     pack,
     panel_width,
 )
@@ -40,6 +40,7 @@ _CACHED_BYTES = 2**19  # of weights, in a core's second cache, with room for the
 _SHARED_BYTES = 2**17  # of weights, whose reading at each step repays the threads' meeting
 _SHARED_VECTORS = 1500  # of elementwise work, which repays it too
 _COPIED_BYTES = 2**22  # of weights and their gradients, that other threads may read or hold as well
+_LIKELY_STEPS = 100  # of a loop that is counted at run time
 _MOST_ROWS = 96
 _CHUNK_ROWS = 48  # for a product to repay reading its weights
 _CHUNK_ROWS_OF_SUMS = 128  # and to repay reading and writing a weight's gradient
@@ -66,8 +67,11 @@ class SweepWriter:
         self._code, self._sweep, self._nodes, self._plan = code, sweep, sweep.nodes, Plan(sweep)
         self._axes, self._operands, self._results = axes, operands, results
         axis = axes[0] or 0
-        self._batch, self._length = operands[0].shape[axis], operands[0].shape[1 - axis]
-        self._choose_layout()
+        self._batch = operands[0].shape[axis]
+        self._length = (
+            operands[-1].start.integer() if sweep.counted else operands[0].shape[1 - axis]
+        )
+        self._choose_layout(_LIKELY_STEPS if sweep.counted else operands[0].shape[1 - axis])
         self._panels = {
             (m.weight, m.transposed, phase == DURING): None for phase, m in self._multiplications()
         }
@@ -86,13 +90,13 @@ class SweepWriter:
         for phase, stages in enumerate(self._plan.stages):
             yield from ((phase, stage) for stage in stages if isinstance(stage, Multiplication))
 
-    def _choose_layout(self) -> None:
+    def _choose_layout(self, length: int) -> None:
         code, batch = self._code, self._batch
         sizes = [(phase, self._operands[m.weight].size) for phase, m in self._multiplications()]
         sums = sum(math.prod(r.shape) for r in self._sweep.results if r.kind == "weight")
         products = sum(size for _, size in sizes) + sums
         maths = sum(node.width for node in self._nodes if node.kind == "map")
-        code.expect(batch * self._length * (products + 4 * maths) / code.lanes)
+        code.expect(batch * length * (products + 4 * maths) / code.lanes)
         recurrent = 4 * sum(size for phase, size in sizes if phase == DURING)
         uneven = batch < 4 * code.threads and batch % code.threads
         few = batch < TALLEST * code.threads
@@ -102,8 +106,8 @@ class SweepWriter:
         self._shares = 1 if self._together else min(code.threads, batch)
         self._most = ceil_div(batch, self._shares * ceil_div(batch, self._shares * _MOST_ROWS))
         wanted = _CHUNK_ROWS_OF_SUMS if sums else _CHUNK_ROWS
-        chunks = ceil_div(self._length, ceil_div(wanted, self._most))
-        self._chunk = ceil_div(self._length, chunks)
+        chunks = ceil_div(length, ceil_div(wanted, self._most))
+        self._chunk = ceil_div(length, chunks)
 
     def _pack(self, weight: int, transposed: bool, each_step: bool) -> Panels:
         buffer = self._operands[weight]
@@ -151,7 +155,9 @@ class SweepWriter:
                 for pair in result.parts if result.kind == "weight" else ():
                     sides = (self._matrix(self._plan.in_memory(k), 0) for k in pair)
                     total = self._totals[number]
-                    total.add_outer(self._share, *sides, (steps * rows, slots), shared=self._together)
+                    total.add_outer(
+                        self._share, *sides, (steps * rows, slots), shared=self._together
+                    )
             for state, width in zip(self._states, widths):
                 copy(code, state.corner(steps * rows), state, rows, width, padded=True)
         for result, buffer in zip(sweep.results, self._results):
@@ -194,7 +200,9 @@ class SweepWriter:
         rows = steps * self._rows
         most = rows if isinstance(rows, int) else self._most * (1 if each_step else self._chunk)
         shape = most, self._nodes[work.operand].width, self._nodes[work.node].width
-        term = Term(self._matrix(work.operand, step), panels, shape, None if isinstance(rows, int) else rows)
+        term = Term(
+            self._matrix(work.operand, step), panels, shape, None if isinstance(rows, int) else rows
+        )
         shared = self._share_steps if each_step else self._together
         accumulate(self._code, term, sums, fresh=work.first, shared=shared)
 

@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._native.target import Target, Unsupported
+from jaxops._schedules.choice import choose
 from jaxops._schedules.linear_map import Arrays
 from jaxops._schedules.loops.buffers import call_in_place
+from jaxops._schedules.loops.counted import run_counted
 from jaxops._schedules.loops.rows import any_row, borrowed, devices_of, if_live, vary
 from jaxops._schedules.loops.sweep import Plan, new_stack, store
 from jaxops._schedules.program import Program, zeros
@@ -50,8 +53,21 @@ class _Carry(NamedTuple):
 
 
 def iterate(loop: Loop, captured: Any, state: Arrays) -> Result:
-    start, advance = _prepare(loop, captured, state)
-    return lax.while_loop(partial(_any_live, loop), advance, start).result
+    def by_kernel(target: Target) -> Result:
+        if loop.coupled or loop.axes or not jax.sharding.get_abstract_mesh().empty:
+            raise Unsupported("the loop runs under a mesh or a named axis")
+        step = Program.of(lambda k, state: loop.step(k, captured, state), jnp.int32(0), state)
+        if step.types[1]:
+            raise Unsupported("the loop collects outputs")
+        return Result(
+            *run_counted(target, lambda k, x: loop.going(k, captured, x), step, state), []
+        )
+
+    def plainly() -> Result:
+        start, advance = _prepare(loop, captured, state)
+        return lax.while_loop(partial(_any_live, loop), advance, start).result
+
+    return choose("loop", [], by_kernel, plainly)
 
 
 def record(loop: Loop, plan: Plan, captured: Any, state: Arrays) -> tuple[Result, list[Any]]:
