@@ -1,10 +1,13 @@
 """Runs the benchmark. A whole run on a CPU rewrites the figures in the README and the manual."""
 
 import argparse
+import contextlib
 import json
 import os
 import platform
 import re
+import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,9 +15,18 @@ import jax
 
 from benchmarks import report
 from benchmarks.timing import machine_rates, measure
+from jaxops import kernels
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = [*report.SIZES, "costs"]
+PARTS = [*report.SIZES, "costs", "avx2"]
+KERNEL_FAMILIES = ["separable", "lstm", "gru", "cell", "lu", "solve"]
+# XLA and PyTorch read these as they start, so such a run needs a process of its own.
+HELD_TO_AVX2 = {
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 def describe_machine():
@@ -47,7 +59,9 @@ def save(results):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {PARTS}; all by default")
-    parts = parser.parse_args().parts or PARTS
+    parser.add_argument("--unit", help="hold the kernels to this vector unit")
+    options = parser.parse_args()
+    parts = options.parts or PARTS
     if unknown := set(parts) - set(PARTS):
         parser.error(f"unknown parts: {sorted(unknown)}")
     # JAX, PyTorch and TensorFlow have to share a GPU's memory.
@@ -55,8 +69,9 @@ def main():
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
     results = {"machine": describe_machine(), "rates": machine_rates(), "families": {}, "costs": []}
-    for family in (part for part in parts if part != "costs"):
-        lines = [measure(row, mode) for row in rows_of(family) for mode in row.modes]
+    for family in (part for part in parts if part in report.SIZES):
+        with kernels.limited_to(options.unit) if options.unit else contextlib.nullcontext():
+            lines = [measure(row, mode) for row in rows_of(family) for mode in row.modes]
         results["families"][family] = lines
         print(report.family_table(family, lines, results["rates"]), end="\n\n", flush=True)
         results["rates"] = {k: max(v, results["rates"][k]) for k, v in machine_rates().items()}
@@ -67,6 +82,10 @@ def main():
         for cost in all_costs():
             print(*cost, sep=": ", flush=True)
             results["costs"].append(cost)
+    if "avx2" in parts and platform.machine() == "x86_64" and jax.default_backend() == "cpu":
+        command = [sys.executable, "-m", "benchmarks", "--unit=avx2", *KERNEL_FAMILIES]
+        subprocess.run(command, env=os.environ | HELD_TO_AVX2, cwd=ROOT, check=True)
+        results["avx2"] = json.loads((ROOT / "out" / "benchmark.json").read_text())
     texts = report.sections(results)
     print(texts["summary"], texts["machine"], sep="\n\n")
     save(results)

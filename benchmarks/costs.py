@@ -15,17 +15,13 @@ from jax import lax
 
 import jaxops
 from benchmarks import model_files, models
+from benchmarks.kernel_costs import kernel_costs
 from benchmarks.recurrent import lstm_arrays, our_lstm
-from benchmarks.timing import MODES, in_jax, normal, race
+from benchmarks.timing import MODES, in_jax, normal, race, ratio
 from jaxops import control, conv, rnn
 from jaxops.nd4j import DataType, SameDiff
 from tests.downloads import minilm
 from tests.tensorflow.builder import Builder
-
-
-def ratio(first, second):
-    best = race({"first": first, "second": second})
-    return best["first"] / best["second"]
 
 
 def loaded_lstm(folder):
@@ -225,6 +221,7 @@ def fresh_processes(_):
 def all_costs():
     with tempfile.TemporaryDirectory() as folder:
         for group in (
+            kernel_costs,
             loaded_lstm,
             long_loops,
             loop_buffers,

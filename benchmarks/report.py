@@ -86,6 +86,7 @@ def sections(results):
     costs = [[what, _figure(value), _figure(most)] for what, value, most in results["costs"]]
     return {
         "summary": summary(results),
+        "avx2": summary(results["avx2"]) if "avx2" in results else "Not measured on this machine.",
         "machine": (
             f"{results['machine']} Its limits, as XLA reaches them, are "
             f"{rates['flops'] / 1e9:.0f} GFLOP/s in a large matrix product and "

@@ -125,6 +125,11 @@ def race(runs, turns=4, turn_seconds=0.1):
     return best
 
 
+def ratio(first, second):
+    best = race({"first": first, "second": second})
+    return best["first"] / best["second"]
+
+
 def measure(row, mode):
     """One line of the results table."""
     prepared = {name: prepare(mode) for name, prepare in row.contenders.items()}

@@ -1,7 +1,7 @@
 """Tracing a function once, and differentiating it in only some of its arguments."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -68,9 +68,12 @@ def sparse_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> tup
     return jax.jvp(lambda moving: function(*parts.join(moving, still)), (moving,), (directions,))
 
 
+def no_mesh() -> AbstractContextManager[Any]:
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
 @contextmanager
 def outside_the_trace() -> Iterator[None]:
     """Computes on concrete values at once, even under `jit` or `shard_map`."""
-    no_mesh = jax.sharding.AbstractMesh((), ())
-    with jax.sharding.use_abstract_mesh(no_mesh), jax.ensure_compile_time_eval():
+    with no_mesh(), jax.ensure_compile_time_eval():
         yield

@@ -26,7 +26,7 @@ def while_loop(
     """Applies `body` while `cond` holds, as `lax.while_loop` does, but differentiably.
 
     Forward mode, reverse mode, higher derivatives and `vmap` all work with no bound on the steps,
-    also in the values that `body` closes over. Undifferentiated, it is a plain `lax.while_loop`.
+    also in the values that `body` closes over. Otherwise it is `lax.while_loop` or a kernel.
 
     Args:
         cond: From a state to a boolean scalar.

@@ -277,6 +277,6 @@ class SignAndLog(NamedTuple):
 @on_any_mesh
 def slogdet(a: ArrayLike) -> SignAndLog:
     """The determinant's sign and the log of its magnitude, which do not overflow."""
-    a, dtype = widen(_square(Check("slogdet"), "a", a))
-    sign, magnitude = _matrices.log_determinant(a)
+    matrices, dtype = widen(_square(Check("slogdet"), "a", a))
+    sign, magnitude = _matrices.log_determinant(matrices)
     return SignAndLog(sign.astype(dtype), magnitude.astype(jnp.finfo(dtype).dtype))

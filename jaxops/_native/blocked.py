@@ -250,7 +250,7 @@ def substitute(
     shape: tuple[int, int],
     transposed: bool,
 ) -> None:
-    """The `x` of `a @ x = b` or of `a.T @ x = b`, from the factors of `a`, a few columns at a time."""
+    """The `x` of `a @ x = b` or of `a.T @ x = b`, from the factors of `a`."""
     (n, columns), factors = shape, packed.transposed if transposed else packed
     across = min(ceil_div(columns, code.lanes), code.target.registers // 8)
     for first, count in code.cover(columns, across * code.lanes, shared=True):

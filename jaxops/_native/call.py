@@ -74,9 +74,8 @@ def _jvp_of(function: Callable[..., Any], operands: Any, tangents: Any) -> tuple
     marks = _moving(tangents)
     varied = _varied(function, operands, marks)
     results, changes = jax.jvp(varied, _pick(operands, marks), _pick(tangents, marks))
-    return results, _put(
-        list(map(_no_tangent, results)), _floats(results), _pick(changes, _floats(results))
-    )
+    floats = _floats(results)
+    return results, _put(list(map(_no_tangent, results)), floats, _pick(changes, floats))
 
 
 def _floats(arrays: Sequence[Any]) -> Marks:
@@ -84,13 +83,22 @@ def _floats(arrays: Sequence[Any]) -> Marks:
 
 
 def _types(*operands: Any, call: _Call) -> list[Any]:
-    results = call.kernel.results(lowering.specs(call.kernel, call.levels, operands))
-    return [
-        lowering.typed_like(
-            operands[0], (*(level.size for level in call.levels if level.results[k]), *shape), dtype
+    """On an explicit mesh, a mapped axis is split in the results as it is in the operands."""
+    model, axes = next((x for x in operands if any(x.sharding.spec)), operands[0]), []
+    for depth, level in enumerate(call.levels):
+        places = (
+            sum(outer.operands[k] for outer in call.levels[:depth]) for k in range(len(operands))
         )
-        for k, (shape, dtype, _) in enumerate(results)
-    ]
+        names = (
+            x.sharding.spec[k] for x, k, mapped in zip(operands, places, level.operands) if mapped
+        )
+        axes.append((level.size, next(filter(None, names), None)))
+    types = []
+    for k, y in enumerate(call.kernel.results(lowering.specs(call.kernel, call.levels, operands))):
+        own = _pick(axes, [level.results[k] for level in call.levels])
+        shape = (*(size for size, _ in own), *y.shape)
+        types.append(lowering.typed_like(model, shape, y.dtype, [name for _, name in own]))
+    return types
 
 
 def _by_twin(call: _Call, *operands: jax.Array) -> Arrays:
@@ -101,6 +109,9 @@ def _by_twin(call: _Call, *operands: jax.Array) -> Arrays:
 def _lower(context: Any, *operands: Any, call: _Call) -> Any:
     devices = lowering.automatic_devices(context)
     by_kernel = partial(lowering.run, call.kernel, call.target, call.levels, devices)
+    if any(any(x.sharding.spec) for x in context.avals_in):
+        specs = [y.sharding.spec for y in context.avals_out]
+        by_kernel = jax.sharding.auto_axes(lambda *x, run=by_kernel: run(*x), out_sharding=specs)
     native = lowering.runs_here(context) and all(level.size for level in call.levels)
     function = by_kernel if native else partial(_by_twin, call)
     return mlir.lower_fun(function, multiple_results=True)(context, *operands)
@@ -160,10 +171,8 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: _Call) -> tu
     if call.kernel.backward(wanted, floats) is None:
         if _count(operands, call) == call.count:
             return _jvp_of(call.twin, operands, tangents)
-        results, changes = (
-            _call_p.bind(*operands, call=call),
-            _jvp_of(call.twin, operands, tangents)[1],
-        )
+        results = _call_p.bind(*operands, call=call)
+        changes = _jvp_of(call.twin, operands, tangents)[1]
         return results, [*changes, *map(_no_tangent, results[call.count :])]
     keeping, kept = call.kernel.keeping()
     total = _count(operands, replace(call, kernel=keeping))

@@ -39,7 +39,7 @@ class Variable:
 
 
 class Stream:
-    """Memory that will be needed soon. A loop that is busy computing asks for it a bit at a time."""
+    """Memory that is needed soon. A loop that is busy computing asks for it a bit at a time."""
 
     def __init__(self, code: "Code", start: Pointer, elements: float, turns: int) -> None:
         self._code, self._place = code, code.on_stack("ptr")

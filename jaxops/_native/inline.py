@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxops._native import maths
 from jaxops._native.memory import round_to_bfloat16
 from jaxops._native.target import Unsupported
 from jaxops._native.values import Vector
+from jaxops._tracing import no_mesh
 
 # The primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = {
@@ -52,12 +52,12 @@ def _power(x: Vector, exponent: int) -> Vector:
 
 
 _RULES: dict[str, Callable[..., Vector]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    "abs": abs,
+    "add": Vector.__add__,
+    "sub": Vector.__sub__,
+    "mul": Vector.__mul__,
+    "div": Vector.__truediv__,
+    "neg": Vector.__neg__,
+    "abs": Vector.__abs__,
     "max": _larger,
     "min": _smaller,
     "clamp": lambda low, x, high: _smaller(_larger(x, low), high),
@@ -76,7 +76,7 @@ _RULES: dict[str, Callable[..., Vector]] = {
     **{name: _comparison(f"o{name}") for name in ("eq", "lt", "le", "gt", "ge")},
     "ne": _comparison("une"),
     "is_finite": lambda x: (abs(x) < math.inf).select(1.0, 0.0),
-    "and": operator.mul,
+    "and": Vector.__mul__,
     "or": lambda a, b: (a + b > 0.0).select(1.0, 0.0),
     "xor": _comparison("une"),
     "not": lambda x: 1.0 - x,
@@ -164,7 +164,10 @@ def formula(function: Callable[..., Any], arity: int) -> Formula:
             raise Unsupported(f"`{equation.primitive.name}` is not elementwise maths")
         return [record((known, operands))]
 
-    traced = jax.make_jaxpr(lambda *x: function(*x))(*[jax.ShapeDtypeStruct((), "float32")] * arity)
+    with no_mesh():
+        traced = jax.make_jaxpr(lambda *x: function(*x))(
+            *[jax.ShapeDtypeStruct((), "float32")] * arity
+        )
     results = evaluate(traced, range(arity), lambda value: record(number(value)), step)
     return tuple(steps[arity:]), tuple(results)
 

@@ -29,9 +29,10 @@ class Level(NamedTuple):
     results: tuple[bool, ...]
 
 
-def typed_like(model: Any, shape: Sequence[int], dtype: Any) -> Any:
-    """An abstract array on the model's mesh, which varies over the same manual axes."""
-    sharding = model.sharding.update(spec=jax.sharding.PartitionSpec(*[None] * len(shape)))
+def typed_like(model: Any, shape: Sequence[int], dtype: Any, split: Sequence[Any] = ()) -> Any:
+    """An abstract array that varies like the model, with its leading axes `split` on that mesh."""
+    spec = jax.sharding.PartitionSpec(*split, *[None] * (len(shape) - len(split)))
+    sharding = model.sharding.update(spec=spec)
     return model.update(
         shape=tuple(shape), dtype=jnp.dtype(dtype), sharding=sharding, weak_type=False
     )

@@ -1,8 +1,9 @@
 """Depthwise convolution, then any pointwise product, bias and activation, as one kernel.
 
-The depthwise result exists only a chunk at a time, in cache, and the backward kernel makes it again.
+The depthwise result exists only a chunk at a time, in cache. The backward kernel makes it again.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from jaxops._native.kernel import Kernel, Spec
 from jaxops._native.memory import Buffer, Matrix
 from jaxops._native.products import (
     TALLEST,
+    Panels,
     Span,
     Term,
     Total,
@@ -31,7 +33,7 @@ _GROUP_BYTES = 2**19  # of the depthwise result's cotangent, for each thread, be
 
 @dataclass(frozen=True)
 class Separable(Kernel):
-    """Takes `x`, the kernel as `(taps, channels)`, and the pointwise matrix and bias if it has them.
+    """Takes `x`, the kernel as `(taps, channels)`, and any pointwise matrix and bias.
 
     With an activation it has no backward kernel.
     """
@@ -69,10 +71,8 @@ class Separable(Kernel):
             pixels.at(pixel, channel).store(value, count)
 
         if not self.pointwise:
-            for chunk in code.each(ceil_div(runs, size)):
-                for number in code.range(chunk * size, least((chunk + 1) * size, runs)):
-                    run = slide.run(number)
-                    slide.convolve(run, taps, lambda p, *at, r=run: store(r.pixel + p, *at), bias)
+            for run in _shared_runs(code, slide, x.shape[0]):
+                slide.convolve(run, taps, lambda p, *at, r=run: store(r.pixel + p, *at), bias)
             return
         most = size * slide.length
         weights = pack(
@@ -168,85 +168,99 @@ class SeparableBackward(Kernel):
         return [spec for spec, wanted in zip(operands, self.wanted) if wanted]
 
     def write(self, code: Code, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
-        forward, (x, kernel, *_, d_y) = self.forward, operands
-        (images, height, width, out), channels = d_y.shape, x.shape[-1]
-        code.expect(3 * forward.cycles(code, x, d_y))
+        forward = self.forward
+        code.expect(3 * forward.cycles(code, operands[0], operands[-1]))
         names = ["x", "kernel", *["pointwise"] * forward.pointwise, *["bias"] * forward.bias]
-        wanted = dict(zip((name for name, w in zip(names, self.wanted) if w), results))
-        shares, taps = code.threads, Matrix(kernel.start, channels)
-        totals = {name: Total(code, wanted[name], shares) for name in wanted if name != "x"}
-        slide = Slide(code, forward.window, Images.of(x), (height, width), channels)
-        size = _runs_in_chunk(slide)
-        most, area = size * slide.length, height * width
-        group = min(images, max(1, _GROUP_BYTES // (4 * area * channels) * shares))
-        through = forward.pointwise and not {"x", "kernel"}.isdisjoint(wanted)
-        # A run's last places may lie past the end, and are read though they count for nothing.
-        d_middle = code.matrix(group * area + slide.length, channels) if through else None
-        transposed = Matrix(operands[2].start, out).transposed
-        weights = (
-            pack(
-                code,
-                transposed,
-                out,
-                channels,
-                panel_width(code, (most, channels)),
-                _pairs(code, x),
-            )
-            if through
-            else None
-        )
+        wanted = dict(zip(itertools.compress(names, self.wanted), results))
+        _Transposes(code, forward, operands, wanted).write()
 
-        for image, count in code.blocks(0, images, group):
+
+class _Transposes:
+    def __init__(
+        self, code: Code, forward: Separable, operands: Sequence[Buffer], wanted: dict[str, Buffer]
+    ) -> None:
+        (x, kernel, *_, d_y), shares = operands, code.threads
+        (images, height, width, out), channels = d_y.shape, x.shape[-1]
+        self._code, self._window, self._x, self._d_y = code, forward.window, x, d_y
+        self._taps, self._d_x, self._area = (
+            Matrix(kernel.start, channels),
+            wanted.get("x"),
+            height * width,
+        )
+        self._totals = {name: Total(code, wanted[name], shares) for name in wanted if name != "x"}
+        self._slide = Slide(code, forward.window, Images.of(x), (height, width), channels)
+        self._most = _runs_in_chunk(self._slide) * self._slide.length
+        self._group = min(images, max(1, _GROUP_BYTES // (4 * self._area * channels) * shares))
+        # The depthwise result's cotangent for a group of images, and the weights that give it.
+        self._through: tuple[Matrix, Panels] | None = None
+        if forward.pointwise and not {"x", "kernel"}.isdisjoint(wanted):
+            weights = Matrix(operands[2].start, out).transposed
+            across = panel_width(code, (self._most, channels))
+            # A run's last places may lie past the end, and are read though they count for nothing.
+            self._through = (
+                code.matrix(self._group * self._area + self._slide.length, channels),
+                pack(code, weights, out, channels, across, _pairs(code, x)),
+            )
+
+    def write(self) -> None:
+        code, slide, shares = self._code, self._slide, self._code.threads
+        for image, count in code.blocks(0, self._x.shape[0], self._group):
             for share in code.each(shares):
                 start, stop = code.part(share, shares, count * slide.runs_in_image)
                 offset = image * slide.runs_in_image
-                for first, runs in code.blocks(offset + start, offset + stop, size):
-                    chunk = _Chunk(code, slide, first, first + runs, most)
-                    staged = changes = code.matrix(most + slide.length, out)
-                    given = Matrix(d_y.start, out).corner(chunk.pixel)
-                    copy(code, given, staged, chunk.pixels, out, padded=True)
-                    if "bias" in totals:
-                        sums = totals["bias"].of(share)
-                        for row in code.range(0, chunk.pixels):
-                            for column, lanes in code.vectors(out):
-                                add_to(sums.at(0, column), staged.at(row, column).load(), lanes)
-                    if "pointwise" in totals:
-                        middle = chunk.depthwise(taps, channels)
-                        totals["pointwise"].add_outer(
-                            share,
-                            middle,
-                            staged,
-                            (chunk.pixels, most),
-                            soon=[chunk.next_of(x, forward.window[0])],
-                        )
-                    if d_middle is not None and weights is not None:
-                        changes = d_middle.corner(chunk.pixel - image * area)
-                        if weights.paired:
-                            staged = code.matrix(most, out)
-                            copy(code, given, staged.in_halves, chunk.pixels, out, padded=True)
-                        term = Term(staged, weights, (most, out, channels), chunk.pixels)
-                        accumulate(code, term, changes, fresh=True, soon=[chunk.next_of(d_y)])
-                    if "kernel" in totals:
-                        for run in chunk.runs():
-                            part = changes.corner(run.pixel - chunk.pixel)
-                            slide.add_to_kernel(run, part, totals["kernel"].of(share))
-            if "x" in wanted:
-                source = d_middle or Matrix(d_y.start, out).corner(image * area)
-                self._to_inputs(
-                    code, Images(source, height, width), taps, wanted["x"], image, count
-                )
-        for total in totals.values():
+                for first, runs in code.blocks(
+                    offset + start, offset + stop, _runs_in_chunk(slide)
+                ):
+                    self._by_output(
+                        _Chunk(code, slide, first, first + runs, self._most), share, image
+                    )
+            if self._d_x is not None:
+                self._by_input(self._d_x, image, count)
+        for total in self._totals.values():
             total.close()
 
-    def _to_inputs(
-        self, code: Code, source: Images, taps: Matrix, d_x: Buffer, image: Size, images: Size
-    ) -> None:
-        _, height, width, channels = d_x.shape
-        slide = Slide(code, self.forward.window, source, (height, width), channels, transposed=True)
-        runs, size = images * slide.runs_in_image, _runs_in_chunk(slide)
+    def _by_output(self, chunk: _Chunk, share: Size, image: Size) -> None:
+        code, totals, most = self._code, self._totals, self._most
+        channels, out = self._x.shape[-1], self._d_y.shape[-1]
+        given = Matrix(self._d_y.start, out).corner(chunk.pixel)
+        staged = changes = code.matrix(most + self._slide.length, out)
+        copy(code, given, staged, chunk.pixels, out, padded=True)
+        if "bias" in totals:
+            sums = totals["bias"].of(share)
+            for row in code.range(0, chunk.pixels):
+                for column, count in code.vectors(out):
+                    add_to(sums.at(0, column), staged.at(row, column).load(), count)
+        if "pointwise" in totals:
+            middle, soon = (
+                chunk.depthwise(self._taps, channels),
+                chunk.next_of(self._x, self._window[0]),
+            )
+            totals["pointwise"].add_outer(share, middle, staged, (chunk.pixels, most), soon=[soon])
+        if self._through is not None:
+            d_middle, weights = self._through
+            changes = d_middle.corner(chunk.pixel - image * self._area)
+            if weights.paired:
+                staged = code.matrix(most, out)
+                copy(code, given, staged.in_halves, chunk.pixels, out, padded=True)
+            term = Term(staged, weights, (most, out, channels), chunk.pixels)
+            accumulate(code, term, changes, fresh=True, soon=[chunk.next_of(self._d_y)])
+        if "kernel" in totals:
+            for run in chunk.runs():
+                part = changes.corner(run.pixel - chunk.pixel)
+                self._slide.add_to_kernel(run, part, totals["kernel"].of(share))
+
+    def _by_input(self, d_x: Buffer, image: Size, images: Size) -> None:
+        code, (_, height, width, channels) = self._code, d_x.shape
+        changes = self._through[0] if self._through else Matrix(self._d_y.at(image), channels)
+        source = Images(changes, self._slide.height, self._slide.width)
+        slide = Slide(code, self._window, source, (height, width), channels, transposed=True)
         pixels = Matrix(d_x.at(image), channels)
-        for chunk in code.each((runs + (size - 1)) // size):
-            for number in code.range(chunk * size, least((chunk + 1) * size, runs)):
-                run = slide.run(number)
-                part = pixels.corner(run.pixel)
-                slide.convolve(run, taps, lambda p, c, n, y, part=part: part.at(p, c).store(y, n))
+        for run in _shared_runs(code, slide, images):
+            part = pixels.corner(run.pixel)
+            slide.convolve(run, self._taps, lambda p, c, n, y, part=part: part.at(p, c).store(y, n))
+
+
+def _shared_runs(code: Code, slide: Slide, images: Size) -> Iterator[Run]:
+    runs, size = images * slide.runs_in_image, _runs_in_chunk(slide)
+    for chunk in code.each((runs + (size - 1)) // size):
+        yield from map(slide.run, code.range(chunk * size, least((chunk + 1) * size, runs)))

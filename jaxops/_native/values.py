@@ -242,7 +242,7 @@ class Vector(Value):
         return self._let(f"bitcast {text.ints} {bits} to {self.kind}")
 
     def add_pairs(self, a: "Vector", b: "Vector") -> "Vector":
-        """Adds both products in each lane, where each lane of `a` and `b` is two bfloat16 values."""
+        """Adds two products in each lane, where a lane of `a` or `b` is two bfloat16 values."""
         text, halves = self.text, f"<{2 * self.text.lanes} x bfloat>"
         pairs = [(halves, text.let(halves, f"bitcast {x.kind} {x} to {halves}")) for x in (a, b)]
         function = "llvm.x86.avx512bf16.dpbf16ps.512"

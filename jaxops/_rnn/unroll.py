@@ -103,8 +103,9 @@ def _settled(check: Check, cell: Cell, steps: "Steps", state: Any) -> Any:
         shared = part.ndim == 1 and jnp.issubdtype(part.dtype, jnp.inexact)
         if steps.layout.batch is not None and shared and (later is None or later.ndim == 2):
             return lax.broadcast(part, (steps.layout.batch,))
-        weak = later is not None and jax.typeof(part).weak_type
-        return part.astype(later.dtype) if weak else part
+        return (
+            part.astype(later.dtype) if later is not None and jax.typeof(part).weak_type else part
+        )
 
     try:
         later = following(state)

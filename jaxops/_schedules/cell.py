@@ -1,4 +1,4 @@
-"""Takes a recurrent cell apart: its weights, what is the same at every step, and the step itself."""
+"""Takes a recurrent cell apart: its weights, what is the same at every step, and the step."""
 
 import math
 from collections.abc import Callable, Sequence

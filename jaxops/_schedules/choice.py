@@ -1,4 +1,4 @@
-"""The one place that chooses how an op runs: as a kernel, laid out for XLA's CPU code, or plainly."""
+"""The one place that chooses how an op runs: as a kernel, laid out for a CPU, or plainly."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -86,7 +86,7 @@ def _scattering(window: Window, x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _phases(array: jax.Array, axis: int, stride: int) -> list[jax.Array]:
-    """`array[k::stride]` along `axis` for each k, in a form that transposes to one concatenation."""
+    """`array[k::stride]` along `axis` for each k, in a form that transposes to one join."""
     if stride == 1:
         return [array]
     split = array.reshape(*array.shape[:axis], -1, stride, *array.shape[axis + 1 :])

@@ -119,7 +119,9 @@ class FusedStep:
         self._cell = Cell(
             step,
             [product.function() for product in step.products],
-            *types,
+            types[0],
+            types[1],
+            types[2],
             [example(jax.typeof(weight)) for weight in weights],
             layout.batch or 1,
             layout.time_axis == 0 and layout.batch not in (None, 1),

@@ -50,7 +50,7 @@ def by_kernel(
 
     if len(window.size) > 2:
         raise Unsupported("the convolution is in three dimensions")
-    if max(window.size[-1], window.strides[-1]) > _WIDEST:
+    if max(window.size[-1:] + window.strides[-1:]) > _WIDEST:
         raise Unsupported(f"the window or the stride is over {_WIDEST} wide")
     dtype, channels = x.dtype, kernel.shape[-1]
     x = jnp.moveaxis(x, window.channel_axis, -1).astype(

@@ -95,7 +95,7 @@ def check_guards(launch):
     run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(compiler.address(name, "run"))
     rng = np.random.default_rng(0)
     operands = [
-        (rng.normal(size=math.prod(shape) * launch.members**own) * (50 if dtype == "int32" else 0.3))
+        rng.normal(0, 50 if dtype == "int32" else 0.3, math.prod(shape) * launch.members**own)
         .astype(jnp.dtype(dtype))
         for (shape, dtype, _), own in zip(launch.operands, launch.mapped)
     ]  # fmt: skip

@@ -324,7 +324,7 @@ def compare(case):
     return True
 
 
-def main(start, stop):
+def main(start, stop, generate=generate, compare=compare):
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_disable_most_optimizations", True)  # each program runs once
     compared = failed = 0

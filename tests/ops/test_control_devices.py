@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxops import control
 from tests.numerics import assert_close, normal
-from tests.ops import loop_programs
+from tests.ops import loop_programs, op_programs
 from tests.ops.loop_forms import by_scan, by_scan_while, by_while_loop, same_as_scan
 
 # JAX fixes its devices when it starts, so these tests run in a process of their own.
@@ -129,3 +129,11 @@ def test_the_seeds_reach_every_part_and_transformation():
     cases = list(map(loop_programs.generate, SEEDS))
     assert {part for case in cases for part in case.parts} == set(loop_programs.PARTS)
     assert {name for case in cases for name in case.stack} == set(loop_programs.TRANSFORMS)
+
+
+@on_two_devices
+@pytest.mark.parametrize("seed", [9, 18, 19, 20, 21, 22, 23, 32])  # one for each op
+def test_a_generated_program_of_another_op_agrees_with_its_plain_form(seed):
+    """`python -m tests.ops.op_programs` runs as many more as there is time for."""
+    case = op_programs.generate(seed)
+    assert op_programs.compare(case), f"JAX refuses {case}"

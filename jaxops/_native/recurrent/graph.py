@@ -75,7 +75,7 @@ class Graph:
         return (
             self.is_zero(node.inputs[0])
             if node.kind == "spread"
-            else node[::3] == ("constant", "0.0")
+            else (node.kind, node.detail) == ("constant", "0.0")
         )
 
     def map(self, operation: Operation, *operands: int) -> int:
@@ -96,7 +96,8 @@ class Graph:
         products = [self.nodes[k] for k in addends if self.nodes[k].kind == "product"]
         if len(products) < 2:
             return None
-        inputs, terms = (sum((node[field] for node in products), ()) for field in (2, 3))
+        inputs = tuple(k for node in products for k in node.inputs)
+        terms = tuple(term for node in products for term in node.detail)
         total = self.add(Node("product", products[0].width, inputs, terms))
         for k in addends:
             if self.nodes[k].kind != "product":
@@ -105,7 +106,7 @@ class Graph:
 
     def _addends(self, piece: int) -> Pieces:
         node = self.nodes[piece]
-        return node.inputs if node[::3] == ("map", _ADD) else (piece,)
+        return node.inputs if (node.kind, node.detail) == ("map", _ADD) else (piece,)
 
     def slice(self, piece: int, start: int, width: int) -> int:
         node, key = self.nodes[piece], (piece, start, width)

@@ -75,14 +75,14 @@ class _Reading:
         self._cell, self._reverse, self._graph = cell, reverse, Graph()
         self._batch_axis = 0 if cell.batch > 1 else None
         self._arguments = [self._argument(*x) for x in enumerate(zip(cell.kinds, cell.operands))]
-        self._products: list[jax.ShapeDtypeStruct] = []
+        self._products: list[Any] = []
 
         def multiply(k: int, x: jax.Array, y: jax.Array) -> jax.Array:
-            self._products.append(jax.ShapeDtypeStruct(y.shape, y.dtype))
+            self._products.append(jax.typeof(y))
             return y
 
         traced = jax.make_jaxpr(lambda *x: cell.run(x, multiply))(*cell.operands)
-        self._types = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in traced.out_avals]
+        self._types = list[Any](traced.out_avals)
         if any(str(y.dtype) not in ("float32", "bfloat16") for y in self._types):
             raise Unsupported("the cell's outputs and state are not all float32 or bfloat16")
         self._pieces = [self._row(y) for y in Reader(self._graph).read(traced, self._arguments)]
@@ -220,7 +220,7 @@ class _Reading:
         reverse: bool,
         renamed: Mapping[int, Node],
     ) -> Sweep:
-        """With only the nodes that it needs, numbered afresh, so that equal sweeps compare equal."""
+        """With only the nodes that it needs, numbered afresh so that equal sweeps are equal."""
 
         def nodes_of(result: Result) -> Sequence[int]:
             if result.kind == "weight":

@@ -184,16 +184,17 @@ class Plan:
         for task in tasks:
             if isinstance(task, Write):
                 by_width[self._nodes[task.piece].width].append(task)
-        for width, writes in by_width.items():
-            if not stages or not isinstance(stages[-1], list):
-                stages.append([])
-            loop = Loop(width, writes, [])
-            for write in writes:
+        loops = [Loop(width, writes, []) for width, writes in by_width.items()]
+        for loop in loops:
+            for write in loop.writes:
                 self._visit(write.piece, loop, phase)
                 if write.target[0] == "node":
                     self._store(write.target[1], phase)
             self._computed.update(dict.fromkeys(loop.computes, phase))
-            stages[-1].append(loop)
+        if stages and isinstance(last := stages[-1], list):
+            last.extend(loops)
+        elif loops:
+            stages.append(loops)
         for node, operand, weight, transposed in (t for t in tasks if not isinstance(t, Write)):
             stages.append(
                 Multiplication(node, operand, weight, transposed, node not in self._started)

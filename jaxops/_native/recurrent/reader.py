@@ -89,7 +89,7 @@ class Reader:
             if step:
                 pieces += graph.cut(array.pieces, first, first + length)
             else:
-                pieces += (graph.spread(*graph.cut(array.pieces, first, first + 1), length),)
+                pieces += (graph.spread(graph.cut(array.pieces, first, first + 1)[0], length),)
             start += length
             if len(pieces) > _MOST_PIECES:
                 raise Unsupported("the cell rearranges its features too finely")
@@ -111,7 +111,7 @@ class Reader:
         if (operation := inline.operation(equation)) is not None:
             return [self._elementwise(operation, shapes[0], operands)]
         if name in _REDUCTIONS:
-            return [self._reduce(_REDUCTIONS[name], shapes[0], *operands, params["axes"])]
+            return [self._reduce(_REDUCTIONS[name], shapes[0], operands[0], params["axes"])]
         if name == "concatenate":
             return [self._concatenate(operands, params["dimension"])]
         if name == "stack":
@@ -119,7 +119,7 @@ class Reader:
             wider = [_reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in operands]
             return [self._concatenate(wider, axis)]
         if name == "pad":
-            return [self._pad(shapes[0], *operands, params["padding_config"])]
+            return [self._pad(shapes[0], operands[0], operands[1], params["padding_config"])]
         if name in _MOVES:
             return _MOVES[name](operands[0], shapes, params)
         raise Unsupported(f"the cell uses `{name}`")

@@ -4,13 +4,12 @@ Each thread takes its own rows through all the steps, unless they are too few to
 weights. Then the threads take each step together, and each reads only its own part of the weights.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from jaxops._native import inline
-from jaxops._native.code import Code, Variable, ceil_div
+from jaxops._native.code import Code, ceil_div
 from jaxops._native.memory import Buffer, Matrix, Pointer
 from jaxops._native.products import (
     TALLEST,
@@ -18,12 +17,12 @@ from jaxops._native.products import (
     Term,
     Total,
     accumulate,
-    add_to,
     copy,
     fill,
     pack,
     panel_width,
 )
+from jaxops._native.recurrent.elementwise import write_loop
 from jaxops._native.recurrent.plan import (
     AFTER,
     BEFORE,
@@ -34,7 +33,7 @@ from jaxops._native.recurrent.plan import (
     Sweep,
     Write,
 )
-from jaxops._native.values import Size, Vector, least
+from jaxops._native.values import Size, least
 
 _CACHED_BYTES = 2**19  # of weights, in a core's second cache, with room for the rest
 _SHARED_BYTES = 2**17  # of weights, whose reading at each step repays the threads' meeting
@@ -44,7 +43,6 @@ _LIKELY_STEPS = 100  # of a loop that is counted at run time
 _MOST_ROWS = 96
 _CHUNK_ROWS = 48  # for a product to repay reading its weights
 _CHUNK_ROWS_OF_SUMS = 128  # and to repay reading and writing a weight's gradient
-_NEUTRAL = {"add": 0.0, "or": 0.0, "and": 1.0, "max": -math.inf, "min": math.inf}
 
 
 class _Place(NamedTuple):
@@ -56,6 +54,8 @@ class _Place(NamedTuple):
 
 
 class SweepWriter:
+    """Rows go in blocks of at most `_most`, and a block's steps in chunks of at most `_chunk`."""
+
     def __init__(
         self,
         code: Code,
@@ -72,10 +72,8 @@ class SweepWriter:
             operands[-1].start.integer() if sweep.counted else operands[0].shape[1 - axis]
         )
         self._choose_layout(_LIKELY_STEPS if sweep.counted else operands[0].shape[1 - axis])
-        self._panels = {
-            (m.weight, m.transposed, phase == DURING): None for phase, m in self._multiplications()
-        }
-        self._panels = {key: self._pack(*key) for key in self._panels}
+        uses = [(m.weight, m.transposed, phase == DURING) for phase, m in self._multiplications()]
+        self._panels = {use: self._pack(*use) for use in dict.fromkeys(uses)}
         self._totals = {
             number: Total(
                 code,
@@ -120,11 +118,9 @@ class SweepWriter:
 
     def write(self) -> None:
         code, most = self._code, self._most
-        for self._share in code.each(self._shares):
-            for block in code.range(
-                *code.part(self._share, self._shares, ceil_div(self._batch, most))
-            ):
-                self._first = block * most
+        for share in code.each(self._shares):
+            for block in code.range(*code.part(share, self._shares, ceil_div(self._batch, most))):
+                self._share, self._first = share, block * most
                 self._rows = least(self._batch - self._first, most) if self._batch % most else most
                 self._write_block()
         for total in self._totals.values():
@@ -146,18 +142,17 @@ class SweepWriter:
         for result, buffer in zip(sweep.results, self._results):
             for row in code.range(0, rows) if result.kind == "row" else ():
                 fill(code, self._block_of(buffer).at(row), buffer.shape[1])
-        for self._begin, steps in code.blocks(0, self._length, self._chunk):
+        for begin, steps in code.blocks(0, self._length, self._chunk):
+            self._begin = begin
             self._write_phase(BEFORE, 0, steps)
             for step in code.range(0, steps):
                 self._write_phase(DURING, step, 1)
             self._write_phase(AFTER, 0, steps)
             for number, result in enumerate(sweep.results):
                 for pair in result.parts if result.kind == "weight" else ():
-                    sides = (self._matrix(self._plan.in_memory(k), 0) for k in pair)
-                    total = self._totals[number]
-                    total.add_outer(
-                        self._share, *sides, (steps * rows, slots), shared=self._together
-                    )
+                    left, right = (self._matrix(self._plan.in_memory(k), 0) for k in pair)
+                    add = self._totals[number].add_outer
+                    add(self._share, left, right, (steps * rows, slots), shared=self._together)
             for state, width in zip(self._states, widths):
                 copy(code, state.corner(steps * rows), state, rows, width, padded=True)
         for result, buffer in zip(sweep.results, self._results):
@@ -192,11 +187,13 @@ class SweepWriter:
                         for row in code.range(*rows):
                             self._write_loop(loop, _Place(self._share + share, step + later, row))
 
+    def _write_loop(self, loop: Loop, place: _Place) -> None:
+        places = partial(self._source, place=place), partial(self._destination, place=place)
+        write_loop(self._code, self._nodes, loop, self._plan.stored, *places)
+
     def _multiply(self, work: Multiplication, each_step: bool, step: Size, steps: Size) -> None:
-        sums, panels = (
-            self._matrix(work.node, step),
-            self._panels[work.weight, work.transposed, each_step],
-        )
+        sums = self._matrix(work.node, step)
+        panels = self._panels[work.weight, work.transposed, each_step]
         rows = steps * self._rows
         most = rows if isinstance(rows, int) else self._most * (1 if each_step else self._chunk)
         shape = most, self._nodes[work.operand].width, self._nodes[work.node].width
@@ -236,62 +233,3 @@ class SweepWriter:
         if result.kind == "row":
             return self._block_of(buffer).at(place.row), True
         return self._totals[number].of(place.share).start, True
-
-    def _write_loop(self, loop: Loop, place: _Place) -> None:
-        code, nodes = self._code, self._nodes
-        scalars: dict[int, Vector] = {}
-
-        def value(number: int, known: dict[int, Vector], column: Size, count: int) -> Vector:
-            node = nodes[number]
-            known = scalars if node.width == 1 else known
-            if number in known:
-                return known[number]
-            if node.kind == "constant":
-                return code.vector(float(node.detail))
-            if node.kind == "spread":
-                return value(node.inputs[0], known, column, count)
-            if number in loop.computes:
-                operands = (value(k, known, column, count) for k in node.inputs)
-                known[number] = inline.apply(node.detail, *operands)
-                if number in self._plan.stored:
-                    (self._source(number, place) + (column if node.width > 1 else 0)).store(
-                        known[number]
-                    )
-            elif node.width == 1:
-                known[number] = self._source(number, place).broadcast()
-            else:
-                known[number] = (self._source(number, place) + column).load(count)
-            return known[number]
-
-        # Values that are one for the whole row are made once, ahead of the loop.
-        inner = [*(write.piece for write in loop.writes), *loop.computes]
-        for number in [*inner, *itertools.chain(*(nodes[k].inputs for k in loop.computes))]:
-            if nodes[number].width == 1 or nodes[number].kind == "spread":
-                value(number, scalars, 0, 1)
-        reductions = {
-            write: (
-                operation := nodes[write.target[1]].detail,
-                Variable(code, _NEUTRAL[operation[0]]),
-            )
-            for write in loop.writes
-            if write.target[0] == "node" and nodes[write.target[1]].kind == "reduce"
-        }
-        destinations = {write: self._destination(write, place) for write in loop.writes}
-        for column, count in code.vectors(loop.width):
-            known: dict[int, Vector] = {}
-            # Every load precedes every store, so that LLVM need not fear that they overlap.
-            for write, vector in [(w, value(w.piece, known, column, count)) for w in loop.writes]:
-                start, adds = destinations[write]
-                if write in reductions:
-                    operation, total = reductions[write]
-                    vector = vector.first_lanes(count, _NEUTRAL[operation[0]])
-                    total.set(inline.apply(operation, total.get(), vector))
-                elif adds:
-                    add_to(start + write.offset + column, vector, count)
-                else:
-                    (start + write.offset + column).store(vector, count)
-        for write, (operation, total) in reductions.items():
-            folded = total.get().fold(
-                lambda a, b, operation=operation: inline.apply(operation, a, b)
-            )
-            destinations[write][0].store(folded)
