@@ -64,7 +64,7 @@ def _convolve(
     activation: separable.Activation | None = None,
 ) -> jax.Array:
     x, kernel, pointwise, bias = promote((x, kernel, pointwise, bias))
-    if window.mode != "constant":
+    if window.mode != "constant" or not all(isinstance(n, int) for n in sum(window.padding, ())):
         x = jnp.pad(x, window.full((0, 0), window.padding, (0, 0)), window.mode)
         window = window._replace(padding=((0, 0),) * len(window.size), mode="constant")
     size = window.output_size(window.spatial(x.shape))

@@ -5,6 +5,7 @@ taken of another formula for the same function: complete pivoting moves the rank
 last two rows and columns, whose determinant is a polynomial.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -46,7 +47,7 @@ def _from_factors(packed: jax.Array, permutation: jax.Array) -> jax.Array:
     most = jnp.finfo(sizes.dtype).maxexp - 2
     exponents = jnp.diff(jnp.round(logarithms.cumsum(-1)), prepend=0).clip(-most, most)
     total = exponents.sum(-1).clip(-3 * most, 3 * most)
-    product = (diagonal * _power_of_two(-exponents).astype(packed.dtype)).prod(-1)
+    product = (diagonal * _power_of_two(-exponents).astype(packed.dtype)).cumprod(-1)[..., -1]
     for third in range(3):
         product *= _power_of_two((total + third) // 3).astype(packed.dtype)
     return product * parity(permutation).astype(packed.dtype)
@@ -71,7 +72,8 @@ def _determinant_jvp(
     (a,) = primals
     sizes = jnp.abs(pivots(factor(lax.stop_gradient(a))[0]))
     regular = _everywhere(sizes.min(-1) > math.sqrt(jnp.finfo(a.dtype).eps) * sizes.max(-1))
-    formulas = lambda a: _from_factors(*factor(a)), jnp.vectorize(_by_blocks, signature="(n,n)->()")
+    by_blocks = functools.reduce(lambda f, _: jax.vmap(f), a.shape[:-2], _by_blocks)
+    formulas = lambda a: _from_factors(*factor(a)), by_blocks
     return jax.jvp(lambda a: lax.cond(regular, *formulas, a), primals, tangents)
 
 

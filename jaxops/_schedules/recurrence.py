@@ -88,8 +88,9 @@ def _scan(
         step = jax.checkpoint(
             step, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_KEPT)
         )
+    length = recurrence.length if isinstance(recurrence.length, int) else None
     carry, (outputs, seen) = lax.scan(
-        step, carry, (nudges, offsets, rows), recurrence.length, recurrence.reverse
+        step, carry, (nudges, offsets, rows), length, recurrence.reverse
     )
     return (carry, outputs), seen
 

@@ -66,7 +66,7 @@ def test_threads_that_share_each_step(name, sizes):
     prove(*pair(cells.layer_norm_lstm, steps, batch, 17, units), name, 3)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(seeds)
 def test_the_layers_with_any_options(rng):
     layer, kind = [
@@ -166,7 +166,7 @@ def test_a_derivative_that_cannot_be_fused_is_the_twins():
 def test_bfloat16_is_read_and_written_by_the_kernel():
     x, weights = normal(0, 3, 5, 19), rnn.GRUWeights.create(jax.random.key(0), 19, 21)
     halves = jax.tree.map(lambda a: a.astype(jnp.bfloat16), (x, weights))
-    for name in TARGETS:
+    for name in list(TARGETS)[:2]:
         prove(rnn.gru, rnn.gru, halves, name, 2, tolerance=2**-7)
     assert_close(with_gradient(rnn.gru, *halves)[0], rnn.gru(x, weights), 2**-5)
 

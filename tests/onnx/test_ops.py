@@ -166,6 +166,25 @@ def test_recurrent(op_type, attrs, tmp_path):
     check(proto, tmp_path, {"x": inputs[0]})
 
 
+@pytest.mark.parametrize("op_type", ["RNN", "GRU", "LSTM"])
+def test_an_empty_sequence_ends_in_a_zero_state(op_type, tmp_path):
+    x, w, r, b, lengths, *others = recurrent_inputs(op_type, 1)
+    lengths = lengths * (np.arange(len(lengths), dtype=lengths.dtype) % 2)
+    proto = one_node(op_type, x, w, r, b, lengths, *others, outputs=2, hidden_size=3)
+    check(proto, tmp_path, {"x": x})
+
+
+def test_quantize_linear_rounds_the_true_quotient(tmp_path):
+    ties = np.float32((np.arange(-120, 120) + 0.5) * 0.1)
+    check(one_node("QuantizeLinear", ties, np.float32(0.1), np.int8(0)), tmp_path, {"x": ties})
+
+
+def test_range_counts_float_steps_as_onnx_runtime_does(tmp_path):
+    start = np.zeros((), np.float32)
+    path = save(one_node("Range", start, np.float32(0.3), np.float32(0.1)), tmp_path)
+    assert_same(jaxops.load(path)({"x": start}), run_reference(path, {"x": start}), 1e-6)
+
+
 def test_batch_first_layout_is_the_transposed_layer(tmp_path):
     x, w, r, b, lengths, h, c, p = recurrent_inputs("LSTM", 2)
     attrs = {"outputs": 3, "hidden_size": 3, "direction": "bidirectional"}

@@ -12,7 +12,13 @@ from hypothesis import strategies as st
 from jax import lax
 
 from jaxops import conv, kernels
-from tests.numerics import assert_close, assert_same_function, normal, temporary_bytes
+from tests.numerics import (
+    assert_close,
+    assert_same_function,
+    normal,
+    temporary_bytes,
+    with_gradient,
+)
 
 FIRST = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
 
@@ -65,9 +71,13 @@ def test_separable(geometry, channels, multiplier, batch):
         normal(1, *window, channels, multiplier, scale=0.3),
     )
     arguments += normal(2, channels * multiplier, 5, scale=0.3), normal(3, 5)
+    ours, expected = (
+        in_layout(conv.separable_conv, first, **options),
+        with_gradient(plain, *arguments),
+    )
+    assert_close(with_gradient(ours, *arguments), expected)
     with kernels.disabled():
-        assert_same_function(in_layout(conv.separable_conv, first, **options), plain, *arguments)
-    assert_same_function(in_layout(conv.separable_conv, first, **options), plain, *arguments)
+        assert_close(with_gradient(ours, *arguments), expected)
 
 
 @given(geometries(ranks=(1, 2)))

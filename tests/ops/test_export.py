@@ -14,11 +14,13 @@ from tests.ops.catalogue import OPS, example
 SEQUENCES = ("lstm", "lstm_checkpointed", "gru", "sru", "simple_rnn", "unroll", "conv_transpose1d")
 
 
-def exported(name, shape=None):
+def exported(name, shape=None, gradient=True):
     """The op's result and its gradient in the input, as leaves."""
     function, (x, *weights) = example(name)
 
     def both(x):
+        if not gradient:
+            return jax.tree.leaves(function(x, *weights))
         return jax.tree.leaves(
             (function(x, *weights), jax.grad(lambda x: score(function(x, *weights)))(x))
         )
@@ -27,11 +29,22 @@ def exported(name, shape=None):
     return both, export.export(jax.jit(both))(jax.ShapeDtypeStruct(sizes, x.dtype))
 
 
-@pytest.mark.parametrize("name", OPS)
-def test_an_op_exports_with_symbolic_batch_time_and_image_sizes(name):
+STRIDED = pytest.mark.xfail(raises=ValueError, reason="JAX transposes it with symbolic padding")
+
+
+@pytest.mark.parametrize(
+    ("name", "gradient"),
+    [
+        *((name, name != "depthwise_strided") for name in OPS),
+        pytest.param("depthwise_strided", True, marks=STRIDED),
+    ],
+)
+def test_an_op_exports_with_symbolic_batch_time_and_image_sizes(name, gradient):
     row = OPS[name][1]
     free = 2 if len(row) == 3 else int(name in SEQUENCES)
-    both, program = exported(name, ", ".join(["batch", *["h + 2", "w + 2"][:free], "..."]))
+    both, program = exported(
+        name, ", ".join(["batch", *["h + 2", "w + 2"][:free], "..."]), gradient
+    )
     x = normal(0, 3, *(5, 6)[:free], *row[free:], scale=0.5)
     assert_close(program.call(x), jax.jit(both)(x))
 

@@ -158,8 +158,7 @@ class Reader:
         batch = None if summed or x.batch is None else x.batch - sum(k < x.batch for k in axes)
         if math.prod(x.dense().shape[axis] for axis in axes) == 1:
             return x.moved(x.dense().squeeze(tuple(axes)), shape, batch)._replace(summed=summed)
-        leading = [k for k in axes if k != x.batch]
-        if x.dense().size > _MOST_PIECES * math.prod(x.shape[k] for k in leading):
+        if max(k for k, size in enumerate(x.dense().shape) if size > 1) not in axes:
             # Across groups of features, as in the transpose of a broadcast, it is elementwise.
             places = np.moveaxis(x.dense(), axes, range(len(axes)))
             groups = places.reshape(math.prod(places.shape[: len(axes)]), -1)

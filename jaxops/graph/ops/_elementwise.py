@@ -70,6 +70,14 @@ def divide(x: Tensor, y: Tensor) -> Tensor:
     return truncate_divide(x, y) if is_integer(x) else _apply("divide", x, y)
 
 
+def true_quotient(x: Tensor, y: Tensor | float) -> Tensor:
+    """`x / y` to the last bit, for a result that will be rounded or compared with a bound.
+
+    XLA would multiply by the reciprocal of a divisor that is constant or broadcast.
+    """
+    return x / jnp.where(jnp.isnan(x), x, y)
+
+
 def divide_no_nan(x: Tensor, y: Tensor) -> Tensor:
     """`x / y`, but zero, with zero gradients, where `y` is zero."""
     return jnp.where(y == 0, 0, x / jnp.where(y == 0, 1, y))

@@ -138,15 +138,18 @@ def tile(x: Tensor, repeats: Integers) -> Tensor:
     return xp.zeros(shape, x.dtype) if 0 in shape else xp.tile(x, repeats)
 
 
-def arange(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
-    """From `start` up to but excluding `limit`. Empty if `step` leads away from it."""
+def arange(start: Tensor, limit: Tensor, step: Tensor, *, wide: bool = False) -> Tensor:
+    """From `start` up to but excluding `limit`. Empty if `step` leads away from it.
+
+    Floating steps are counted in the file's precision, or if `wide` by a division in float64.
+    """
     first, last, by = (require(v, "the range's bounds").reshape(()) for v in (start, limit, step))
     if by == 0:
         raise ValueError("a range's step cannot be zero")
     if first.dtype.kind in "iu":
         count = len(range(int(first), int(last), int(by)))
     else:
-        count = max(math.ceil((last - first) / by), 0)  # in the file's precision
+        count = max(math.ceil((last - first) / (np.float64(by) if wide else by)), 0)
     xp = array_module(first, shape=[count])
     return start.reshape(()) + xp.arange(count).astype(first.dtype) * step.reshape(())
 

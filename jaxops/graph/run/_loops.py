@@ -299,7 +299,7 @@ class _CompiledLoop:
             scan, Recurrence(advance, functions, steps), {}, weights, captured, carry, rows
         )
         # Trying a kernel traces the body once more, which nested loops would compound.
-        if rows and not any(node.graphs for node in self._body.nodes):
+        if rows and products and not any(node.graphs for node in self._body.nodes):
             step = partial(advance, lambda k, x: functions[k](x, weights[k]), captured)
             run = partial(fused_scan, step, carry, rows, run)
         (state, _, _), (outputs, live) = run()

@@ -12,6 +12,7 @@ KERNEL, STATISTICS = (
     normal(3, 2, 4, 6),
     [normal(4), normal(4, seed=1), normal(4, seed=2), uniform(4)],
 )
+LIMITS = np.arange(1, 33, dtype=np.float32) / 4
 UNIT = {"strides": [1, 1, 1, 1], "padding": "SAME"}
 STRIDED = {"strides": [1, 2, 2, 1], "padding": "SAME"}
 EXPLICIT = {
@@ -187,7 +188,11 @@ QUANTISATION = [
         uniform(3, seed=1),
         num_bits=3,
     ),
+    # The zero point of a symmetric range is a tie, which the last bit of a division decides.
+    call("FakeQuantWithMinMaxVarsPerChannel", 9 * normal(6, 32), -LIMITS, LIMITS, grad=False),
+    call("FakeQuantWithMinMaxArgs", floats(-1, 0.3, 1), min=-1, max=1),
     call("QuantizeAndDequantizeV2", normal(9, 3), 0.0, 0.0, num_bits=4),
+    call("QuantizeAndDequantizeV2", normal(9, 3), 0.0, 0.0, num_bits=4, signed_input=False),
     call(
         "QuantizeAndDequantizeV2",
         normal(9, 3),
@@ -246,6 +251,9 @@ PICTURES = [
             "mitchellcubic",
             "triangle",
         ]
+    ),
+    call(
+        "CropAndResize", uniform(1, 8, 8, 1), floats(0, 0, 1, 1)[None], ints(0), (7, 7), grad=False
     ),
     call("CropAndResize", PIXELS, BOXES[:3], ints(0, 1, 1), (3, 4), extrapolation_value=7),
     call(

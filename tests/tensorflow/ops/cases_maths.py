@@ -68,6 +68,8 @@ ELEMENTWISE = [
         for op in ("Xdivy", "Xlog1py", "Xlogy")
     ),
     *(call(op, uniform(3), uniform(2, 1)) for op in ("Atan2", "Xdivy", "Xlog1py", "Xlogy")),
+    call("Xlogy", floats(0, 0, 2), floats(0, 2, 3)),
+    call("Xlog1py", floats(0, 0, 2), floats(-1, 2, 3)),
     call("Pow", floats(-2, 0, 0, 3), floats(2, 2, 1, 0.5)),
     call("Pow", normal(4), 3.0),
     call("Pow", ints(2, -3, 0), ints(10, 3, 0)),

@@ -11,7 +11,7 @@ from jaxops.formats.onnx._ops.elementwise import convert
 from jaxops.formats.onnx._tensors import element_dtype
 from jaxops.graph.ir._nodes import Op
 from jaxops.graph.ir._values import Tensor
-from jaxops.graph.ops._elementwise import cast, is_integer
+from jaxops.graph.ops._elementwise import cast, is_integer, true_quotient
 from jaxops.graph.ops._layers import along
 
 
@@ -44,7 +44,7 @@ def quantize(
     dtype = zero.dtype if zero is not None else element_dtype(output_dtype or 2)  # 2 is uint8
     working = element_dtype(precision) if precision else scale.dtype
     working = working if working.itemsize > 1 else np.float32
-    y = jnp.divide(cast(x, working), _spread(cast(scale, working), x, axis, block_size))
+    y = true_quotient(cast(x, working), _spread(cast(scale, working), x, axis, block_size))
     y = y.astype(np.float32)
     shift = 0 if zero is None else _spread(zero.astype(np.float32), x, axis, block_size)
     if not jnp.issubdtype(dtype, jnp.integer):
@@ -67,7 +67,7 @@ def dequantize(
 
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = jnp.min(x, initial=0), jnp.max(x, initial=0)
-    scale = jnp.where(high == low, 1, (high - low) / 255)
+    scale = jnp.where(high == low, 1, true_quotient(high - low, 255))
     zero = jnp.clip(jnp.rint(-low / scale), 0, 255).astype(np.uint8)
     return quantize(x, scale, zero), scale, zero
 

@@ -116,6 +116,8 @@ def _run(
         options = {"lengths": lengths, "reverse": reverse, "time_major": not layout}
         results.append(layer(d, kernels, biases, *states, **options, **functions[d]))
     outputs, *finals = zip(*results)
+    if lengths is not None:  # ONNX Runtime ends an empty sequence in zeros, not as it began
+        finals = [[jnp.where(lengths[:, None] > 0, s, 0) for s in final] for final in finals]
     return jnp.stack(outputs, 1 + layout), *(jnp.stack(final, layout) for final in finals)
 
 

@@ -60,7 +60,7 @@ def pad(
 
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     if not is_floating(start) or start.dtype.itemsize >= 4:
-        return shapes.arange(start, limit, delta)
+        return shapes.arange(start, limit, delta, wide=True)
     bounds = (cast(widen(bound), element_dtype(stash_type)) for bound in (start, limit, delta))
     return shapes.arange(*bounds).astype(start.dtype)
 

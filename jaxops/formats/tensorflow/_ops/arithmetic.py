@@ -45,6 +45,13 @@ def _two(function: Callable[..., Tensor]) -> Op:
     return Op(lambda x, y: function(*jnp.broadcast_arrays(x, y)))
 
 
+def _x_times_log(function: Callable[..., Tensor]) -> Op:
+    """Where `x` is zero the result is zero whatever `y` may be, so the gradient in `y` is too."""
+    return Op(
+        lambda x, y: function(*jnp.broadcast_arrays(x, jnp.where(x == 0, lax.stop_gradient(y), y)))
+    )
+
+
 def _cast(x: Tensor, *, DstT: np.dtype, Truncate: bool = False) -> Tensor:
     if Truncate and is_floating(x) and jnp.issubdtype(DstT, jnp.floating):
         lost = max(jnp.finfo(x.dtype).nmant - jnp.finfo(canonical(DstT)).nmant, 0)
@@ -154,8 +161,8 @@ OPS = {
     "Lgamma": _one(special.gammaln),
     "Ndtri": Op(lambda p: special.ndtri(widen(p)).astype(p.dtype)),
     "Polygamma": _two(lax.polygamma),
-    "Xlog1py": _two(special.xlog1py),
-    "Xlogy": _two(special.xlogy),
+    "Xlog1py": _x_times_log(special.xlog1py),
+    "Xlogy": _x_times_log(special.xlogy),
     "Zeta": _two(lax.zeta),
     # Along axes
     **{op: _reduction(op.lower()) for op in ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum")},

@@ -10,7 +10,7 @@ from jaxops.formats.tensorflow._ops._attributes import FLOAT32
 from jaxops.graph.ir._nodes import Op
 from jaxops.graph.ir._values import Tensor
 from jaxops.graph.ops._choices import choose
-from jaxops.graph.ops._elementwise import cast, clip
+from jaxops.graph.ops._elementwise import cast, clip, true_quotient
 from jaxops.graph.ops._layers import along
 
 _ROUNDINGS = {"HALF_TO_EVEN": jnp.rint, "HALF_UP": lambda x: jnp.floor(x + 0.5)}
@@ -30,8 +30,10 @@ def _fake_quant(
     first, last = int(narrow_range), 2**num_bits - 1
     unset = (low == 0) & (high == 0)
     width = lax.stop_gradient(jnp.where(unset, 1, high - low))
-    step = width / (last - first)
-    zero = jnp.floor(jnp.clip(first - lax.stop_gradient(low) / step, first, last) + 0.5)
+    step = true_quotient(width, last - first)
+    zero = jnp.floor(
+        jnp.clip(first - true_quotient(lax.stop_gradient(low), step), first, last) + 0.5
+    )
     low = _straight_through((first - zero) * step, low)
     high = _straight_through((last - zero) * step, high)
     clipped = clip(x, low, high)
@@ -77,7 +79,9 @@ def _round_trip(
     scale = jnp.minimum(
         jnp.where(first * low > 0, first / low, huge), jnp.where(last * high > 0, last / high, huge)
     )
-    levels = choose("round_mode", round_mode, _ROUNDINGS)(jnp.clip(x * scale, first, last))
+    levels = choose("round_mode", round_mode, _ROUNDINGS)(
+        jnp.clip(x * scale, first, last) if range_given else x * scale
+    )
     return _straight_through(levels / scale, clip(x, low, high) if clip_gradient else x)
 
 

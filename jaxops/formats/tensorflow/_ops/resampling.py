@@ -146,7 +146,10 @@ def _crop_and_resize(
         if new == 1:
             return jnp.asarray(0.5 * (start + end) * (old - 1))
         step = (end - start) * (old - 1) / (new - 1)
-        return start * (old - 1) + jnp.arange(new, dtype=boxes.dtype) * step
+        at = start * (old - 1) + jnp.arange(new, dtype=boxes.dtype) * step
+        # Rounding must not carry the samples of a box that lies inside the image out of it.
+        within = (jnp.minimum(start, end) >= 0) & (jnp.maximum(start, end) <= 1)
+        return at + lax.stop_gradient(jnp.where(within, at.clip(0, old - 1) - at, 0))
 
     def read(row: Tensor, column: Tensor) -> Tensor:
         where = owners[:, None, None], row.clip(0, height - 1), column.clip(0, width - 1)
