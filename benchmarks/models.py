@@ -57,13 +57,13 @@ def runtime(path, inputs):
     return prepare
 
 
-def tensorflow_row(label, path, session, inputs, cost):
+def tensorflow_row(label, path, session, inputs, cost, kinks=False):
     model = jaxops.load(path)
     contenders = {
         OURS: loaded(model, inputs),
         "TensorFlow": in_tensorflow(path, session, model, inputs),
     }
-    return Row(f"TF {label}", *cost, contenders, MODES)
+    return Row(f"TF {label}", *cost, contenders, MODES, kinks=kinks)
 
 
 def onnx_row(label, path, inputs, cost, settings=None):
@@ -98,7 +98,7 @@ def rows():
         for batch in (1, 8):
             label, x = f"MobileNet v1, batch {batch}", normal(0, batch, 224, 224, 3)
             cost = batch * model_files.MOBILENET_FLOPS, x.nbytes + onnx.stat().st_size
-            yield tensorflow_row(label, graphdef, session, {"x": x}, cost)
+            yield tensorflow_row(label, graphdef, session, {"x": x}, cost, kinks=batch > 1)
             yield onnx_row(label, onnx, {"x": x.transpose(0, 3, 1, 2).copy()}, cost)
 
     ids = np.random.default_rng(0).integers(1000, 20000, (4, 128))

@@ -36,6 +36,7 @@ class Row:
     contenders: dict[str, Callable] = field(default_factory=dict)
     modes: tuple[str, ...] = MODES
     gradient_work: int = 3  # a gradient usually repeats each product for both of its operands
+    kinks: bool = False  # whether some of millions of ReLU inputs round to the other side of zero
 
 
 def squares(result):
@@ -95,9 +96,10 @@ def tensor(array):
     return torch.tensor(np.asarray(array), device=device, requires_grad=True)
 
 
-def check_agreement(contenders):
+def check_agreement(contenders, kinks):
     # A GPU multiplies float32 in TF32 by default.
     tolerance = 2e-3 if jax.default_backend() == "cpu" else 5e-2
+    tolerance = max(tolerance, 1e-2 * kinks)
     ours = contenders[OURS].results(contenders[OURS].run())
     for name, contender in contenders.items():
         for expected, got in zip(ours, contender.results(contender.run())):
@@ -134,7 +136,7 @@ def measure(row, mode):
     """One line of the results table."""
     prepared = {name: prepare(mode) for name, prepare in row.contenders.items()}
     contenders = {name: contender for name, contender in prepared.items() if contender}
-    check_agreement(contenders)
+    check_agreement(contenders, row.kinks and mode == "gradient")
     return {
         "row": row.label,
         "mode": mode,

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -28,16 +29,19 @@ def _fake_quant(
     if not 2 <= num_bits <= 16:
         raise ValueError(f"num_bits must be from 2 to 16, but it is {num_bits}")
     first, last = int(narrow_range), 2**num_bits - 1
-    unset = (low == 0) & (high == 0)
-    width = lax.stop_gradient(jnp.where(unset, 1, high - low))
-    step = true_quotient(width, last - first)
-    zero = jnp.floor(
-        jnp.clip(first - true_quotient(lax.stop_gradient(low), step), first, last) + 0.5
-    )
+    with jax.ensure_compile_time_eval():  # XLA would rearrange the divisions of constants
+        unset = (low == 0) & (high == 0)
+        width = lax.stop_gradient(jnp.where(unset, 1, high - low))
+        step = true_quotient(width, last - first)
+        zero = jnp.floor(
+            jnp.clip(first - true_quotient(lax.stop_gradient(low), step), first, last) + 0.5
+        )
     low = _straight_through((first - zero) * step, low)
     high = _straight_through((last - zero) * step, high)
     clipped = clip(x, low, high)
-    levels = jnp.floor((clipped - low) * ((last - first) / width) - (zero - first) + 0.5)
+    # The maximum changes nothing, but has the product rounded before the sum, as TensorFlow's is.
+    steps = jnp.maximum((clipped - low) * ((last - first) / width), 0)
+    levels = jnp.floor(steps - (zero - first) + 0.5)
     return _straight_through(jnp.where(unset, 0, levels * step), jnp.where(unset, x, clipped))
 
 
