@@ -75,6 +75,12 @@ def main():
         results["families"][family] = lines
         print(report.family_table(family, lines, results["rates"]), end="\n\n", flush=True)
         results["rates"] = {k: max(v, results["rates"][k]) for k, v in machine_rates().items()}
+        reached = [
+            line["flops"] / min(line["seconds"].values())
+            for line in lines
+            if line["mode"] == "forward"
+        ]
+        results["rates"]["flops"] = max(results["rates"]["flops"], *reached)
         save(results)
     if "costs" in parts:
         from benchmarks.costs import all_costs

@@ -88,8 +88,8 @@ def sections(results):
         "summary": summary(results),
         "avx2": summary(results["avx2"]) if "avx2" in results else "Not measured on this machine.",
         "machine": (
-            f"{results['machine']} Its limits, as XLA reaches them, are "
-            f"{rates['flops'] / 1e9:.0f} GFLOP/s in a large matrix product and "
+            f"{results['machine']} Its limits, the best rates in the run, are "
+            f"{rates['flops'] / 1e9:.0f} GFLOP/s and "
             f"{rates['bytes'] / 1e9:.0f} GB/s through memory."
         ),
         "rows": "\n\n".join(family_table(*item, rates) for item in results["families"].items()),

@@ -108,6 +108,25 @@ def test_nan_inf_and_tiny_values_stay_in_their_own_rows(name):
             np.testing.assert_allclose(got, wanted, rtol=2e-3, atol=1e-33)
 
 
+@pytest.mark.parametrize(
+    ("layer", "kind"), [(rnn.lstm, rnn.LSTMWeights), (rnn.gru, rnn.GRUWeights)]
+)
+def test_the_gradient_repeats_no_product_of_the_forward_pass(layer, kind):
+    weights = kind.create(jax.random.key(0), 8, 16)
+    with launches() as found:
+        jax.jit(jax.grad(lambda weights: layer(normal(0, 2, 3, 8), weights)[0].sum())).lower(
+            weights
+        )
+    _, backward = found
+    terms = [
+        term
+        for node in backward.kernel.sweep.nodes
+        if node.kind == "product"
+        for term in node.detail
+    ]
+    assert [transposed for _, transposed in terms] == [True]
+
+
 def batch_norm(x, h):
     return h, jnp.tanh(x + h - h.mean(0))
 

@@ -85,6 +85,8 @@ class Reader:
         while start < len(places):
             step = 0 if start < len(steps) and steps[start] == 0 else 1
             length = 1 + int(np.argmax(np.append(steps[start:] != step, True)))
+            if step and start + length <= len(steps) and steps[start + length - 1] == 0:
+                length -= 1  # that element starts a run of its own
             first = int(places[start])
             if step:
                 pieces += graph.cut(array.pieces, first, first + length)
