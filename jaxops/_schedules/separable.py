@@ -27,9 +27,10 @@ def formula_of(function: Callable[[jax.Array], jax.Array]) -> Activation | None:
 
     try:
         formula = inline.formula(function, 1)
+        result = jax.eval_shape(lambda x: function(x), jax.ShapeDtypeStruct((), jnp.float32))
     except (Unsupported, TypeError, ValueError, IndexError):  # it needs whole arrays
         return None
-    return Activation(formula, function)
+    return Activation(formula, function) if getattr(result, "dtype", None) == "float32" else None
 
 
 def by_kernel(
@@ -42,7 +43,7 @@ def by_kernel(
     pointwise: jax.Array | None,
     bias: jax.Array | None,
 ) -> jax.Array:
-    """`twin(x, kernel, pointwise, bias, window=, groups=)` does the same for any layout."""
+    """`twin(x, kernel, pointwise, bias, window=, groups=)` does the same in plain JAX."""
     # The code generator takes a while to import, and a program on a GPU never needs it.
     from jaxops._native.call import call
     from jaxops._native.depthwise import Axis

@@ -33,7 +33,7 @@ _REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, T
 
 @dataclass(frozen=True)
 class _Activation:
-    """Equal for equal attributes, so that a compiled layer is used again."""
+    """An activation with its attributes."""
 
     function: Callable[..., Tensor]
     settings: tuple[tuple[str, float], ...]
