@@ -1,6 +1,7 @@
 """The recurrent kernels equal a scan of the same cell."""
 
 import itertools
+from functools import partial
 from unittest import mock
 
 import jax
@@ -125,6 +126,15 @@ def test_the_gradient_repeats_no_product_of_the_forward_pass(layer, kind):
         for term in node.detail
     ]
     assert [transposed for _, transposed in terms] == [True]
+
+
+def test_a_cell_may_repeat_and_reverse_its_features():
+    def cell(x, h):
+        return jnp.tile(h, 2), jnp.tanh(x + h[:, ::-1])
+
+    arguments = normal(0, 5, 3, 4), normal(1, 3, 4)
+    ours = partial(rnn.unroll, cell, time_major=True)
+    prove(ours, partial(scanned, cell), arguments, next(iter(TARGETS)), 2)
 
 
 def batch_norm(x, h):

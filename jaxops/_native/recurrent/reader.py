@@ -265,6 +265,15 @@ def _read_reshape(x: Array, shapes: Any, params: Any) -> list[Array]:
     return [_reshape(_transpose(x, params["dimensions"] or range(len(x.shape))), shapes[0])]
 
 
+def _reverse(x: Array, axes: Sequence[int]) -> Array:
+    return _slice(x, x.shape, dict.fromkeys(axes, slice(None, None, -1)))
+
+
+def _tile(x: Array, shape: tuple[int, ...], repeats: Sequence[int]) -> Array:
+    _not_along(x, *(axis for axis, count in enumerate(repeats) if count > 1))
+    return x.moved(np.tile(x.dense(), repeats), shape, x.batch)
+
+
 # The primitives that only move elements, each from its operand, result shapes and parameters.
 _MOVES: dict[str, Callable[[Array, Any, Any], list[Array]]] = {
     "broadcast_in_dim": lambda x, shapes, p: [_broadcast(x, shapes[0], p["broadcast_dimensions"])],
@@ -274,4 +283,6 @@ _MOVES: dict[str, Callable[[Array, Any, Any], list[Array]]] = {
     "slice": _read_slice,
     "split": lambda x, _, p: _split(x, p["axis"], p["sizes"]),
     "unstack": _unstack,
+    "rev": lambda x, _, p: [_reverse(x, p["dimensions"])],
+    "tile": lambda x, shapes, p: [_tile(x, shapes[0], p["reps"])],
 }
