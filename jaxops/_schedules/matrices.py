@@ -13,6 +13,7 @@ from jaxops._native.target import LARGEST_IN_LANES, Target, Unsupported
 from jaxops._schedules import choice, elimination
 from jaxops._schedules import determinant as plain
 from jaxops._schedules.elimination import Factors
+from jaxops._sharding import on_any_mesh
 
 _choose = partial(choice.choose, dtypes=("float32",))
 
@@ -63,15 +64,16 @@ def _sharing(method: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """`method(*matrices, b)`, in which a `vmap` over `b` alone makes more columns."""
     shared = jax.custom_batching.custom_vmap(method)
 
-    @shared.def_vmap
-    def over(size: int, mapped: Sequence[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
+    @on_any_mesh  # the mapped axis may be sharded
+    def over(size: int, mapped: Sequence[bool], *operands: jax.Array) -> jax.Array:
         if any(mapped[:-1]):
             full = (x if has else lax.broadcast(x, (size,)) for x, has in zip(operands, mapped))
-            return _unless_empty(shared, *full), True
+            return _unless_empty(shared, *full)
         b = jnp.moveaxis(operands[-1], 0, -1)
         x = _unless_empty(shared, *operands[:-1], b.reshape(*b.shape[:-2], b.shape[-2] * size))
-        return jnp.moveaxis(x.reshape(b.shape), -1, 0), True
+        return jnp.moveaxis(x.reshape(b.shape), -1, 0)
 
+    shared.def_vmap(lambda *given: (over(*given), True))
     return shared
 
 

@@ -132,7 +132,7 @@ def test_the_seeds_reach_every_part_and_transformation():
 
 
 @on_two_devices
-@pytest.mark.parametrize("seed", [9, 18, 19, 20, 21, 22, 23, 32])  # one for each op
+@pytest.mark.parametrize("seed", [9, 18, 19, 20, 21, 23, 32, 54])  # one for each op
 def test_a_generated_program_of_another_op_agrees_with_its_plain_form(seed):
     """`python -m tests.ops.op_programs` runs as many more as there is time for."""
     case = op_programs.generate(seed)
