@@ -1,6 +1,6 @@
 """Tracing a function once, and differentiating it in only some of its arguments."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -53,6 +53,12 @@ class Partition:
     def join(self, kept: Sequence[Any], others: Sequence[Any]) -> Any:
         sources = iter(others), iter(kept)
         return self._structure.unflatten([next(sources[kept]) for kept in self._mask])
+
+
+def merge(mask: Sequence[bool], chosen: Iterable[Any], others: Sequence[Any]) -> list[Any]:
+    """`others`, with the `chosen` values in turn where the mask is true."""
+    remaining = iter(chosen)
+    return [next(remaining) if marked else other for marked, other in zip(mask, others)]
 
 
 def perturbed(tangent: Any) -> bool:

@@ -16,6 +16,7 @@ from jaxops._native.kernel import Kernel
 from jaxops._native.lowering import Arrays, Level
 from jaxops._native.target import Target
 from jaxops._sharding import varying_like
+from jaxops._tracing import merge
 
 Marks = tuple[bool, ...]
 
@@ -51,15 +52,9 @@ def _pick(items: Sequence[Any], marks: Sequence[bool]) -> list[Any]:
     return [item for item, marked in zip(items, marks) if marked]
 
 
-def _put(items: Sequence[Any], marks: Sequence[bool], picked: Sequence[Any]) -> list[Any]:
-    """Undoes `_pick`."""
-    source = iter(picked)
-    return [next(source) if marked else item for item, marked in zip(items, marks)]
-
-
 def _varied(function: Callable[..., Any], operands: Sequence[Any], marks: Marks) -> Any:
     """The function of only the marked operands."""
-    return lambda *moving: list(function(*_put(operands, marks, moving)))
+    return lambda *moving: list(function(*merge(marks, moving, operands)))
 
 
 def _moving(tangents: Sequence[Any]) -> Marks:
@@ -75,7 +70,7 @@ def _jvp_of(function: Callable[..., Any], operands: Any, tangents: Any) -> tuple
     varied = _varied(function, operands, marks)
     results, changes = jax.jvp(varied, _pick(operands, marks), _pick(tangents, marks))
     floats = _floats(results)
-    return results, _put(list(map(_no_tangent, results)), floats, _pick(changes, floats))
+    return results, merge(floats, _pick(changes, floats), list(map(_no_tangent, results)))
 
 
 def _floats(arrays: Sequence[Any]) -> Marks:
@@ -186,7 +181,7 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: _Call) -> tu
     )
     results = results[: _count(operands, call)]
     marks = (*floats, *[False] * (len(results) - call.count))
-    return results, _put(list(map(_no_tangent, results)), marks, changes)
+    return results, merge(marks, changes, list(map(_no_tangent, results)))
 
 
 def _count(operands: Sequence[Any], call: _Call) -> int:
@@ -199,7 +194,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call) -> list[A
     varied = _varied(partial(_call_p.bind, call=call), operands, unknown)
     zeros = [ad.zeros_like_aval(x.aval) for x in _pick(operands, unknown)]
     pulled = jax.vjp(varied, *zeros)[1]([ad.instantiate_zeros(y) for y in cotangents])
-    return _put([None] * len(operands), unknown, pulled)
+    return merge(unknown, pulled, [None] * len(operands))
 
 
 def _tangent_types(*arguments: Any, tangent: _Tangent) -> list[Any]:
@@ -208,7 +203,7 @@ def _tangent_types(*arguments: Any, tangent: _Tangent) -> list[Any]:
 
 def _transpose_tangent(cotangents: Sequence[Any], *arguments: Any, tangent: _Tangent) -> list[Any]:
     call, wanted, known = tangent.call, tangent.wanted, arguments[: tangent.first_tangent]
-    given = tuple(_put(tangent.floats, tangent.floats, _moving(cotangents)))
+    given = tuple(merge(tangent.floats, _moving(cotangents), tangent.floats))
     if not any(given):
         return [None] * len(arguments)
 

@@ -20,7 +20,7 @@ from jaxops._rnn.sequence import (
     read_step,
     read_steps,
 )
-from jaxops._rnn.weights import LSTMWeights
+from jaxops._rnn.weights import LSTMWeights, detached
 from jaxops._sharding import on_any_mesh
 
 _ACTIVATIONS = ("gate_activation", "cell_activation", "output_activation")
@@ -44,9 +44,7 @@ class LSTMState(NamedTuple):
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             check.fail("state", "the pair (h, c)", type(state).__name__)
         for name, part in zip("ch", reversed(pair)):
-            part = check.floating(
-                name, part.detach().cpu().numpy() if hasattr(part, "detach") else part
-            )
+            part = check.floating(name, detached(part))
             if part.ndim == 3 and len(part) != 1:
                 check.fail(name, "of one layer and direction, such as `h[0]`", part.shape)
             parts.append(part[0] if part.ndim == 3 else part)

@@ -31,8 +31,13 @@ def _blocks(check: Check, name: str, packed: ArrayLike, order: Sequence[int]) ->
     return jnp.concatenate([blocks[k] for k in order], axis=-1)
 
 
+def detached(tensor: Any) -> Any:
+    """A PyTorch tensor as a NumPy array, and anything else as it is."""
+    return tensor.detach().cpu().numpy() if hasattr(tensor, "detach") else tensor
+
+
 def _from_torch(tensor: Any) -> jax.Array:
-    return jnp.asarray(tensor.detach().cpu().numpy() if hasattr(tensor, "detach") else tensor).T
+    return jnp.asarray(detached(tensor)).T
 
 
 def _total(*biases: Any) -> jax.Array | None:

@@ -3,7 +3,7 @@
 As in `lax.scan`, the others are left alone: they may have no derivative, or an infinite one.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -13,16 +13,10 @@ import jax.numpy as jnp
 
 from jaxops._schedules.linear_map import Arrays
 from jaxops._schedules.program import Program
-from jaxops._tracing import perturbed
+from jaxops._tracing import merge, perturbed
 
 # (step number, weights, fixed values, state) -> the next state and the outputs
 Step = Callable[[jax.Array, Arrays, Any, Arrays], tuple[Arrays, Arrays]]
-
-
-def merge(mask: Sequence[bool], chosen: Iterable[Any], others: Sequence[Any]) -> list[Any]:
-    """`others`, with the `chosen` values in turn where the mask is true."""
-    remaining = iter(chosen)
-    return [next(remaining) if marked else other for marked, other in zip(mask, others)]
 
 
 def closure(mask: list[bool], reached: Callable[[list[bool]], Sequence[bool]]) -> list[bool]:

@@ -13,11 +13,11 @@ from jax.ref import AbstractRef
 
 from jaxops._checks import Check
 from jaxops._schedules.linear_map import Arrays
-from jaxops._schedules.loops.activity import merge
 from jaxops._schedules.loops.derivative import run
 from jaxops._schedules.loops.forward import Loop
 from jaxops._schedules.loops.rows import devices_of, vary
 from jaxops._schedules.program import Program, example
+from jaxops._tracing import merge
 
 _Body = Callable[[Any], tuple[Any, Any]]
 

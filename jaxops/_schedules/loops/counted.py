@@ -14,8 +14,8 @@ from jax import lax
 from jaxops._native.target import Target, Unsupported
 from jaxops._schedules.cell import Arrays, Layout, Operands, take_apart
 from jaxops._schedules.fused_cell import FusedStep
-from jaxops._schedules.loops.activity import merge
 from jaxops._schedules.program import Program
+from jaxops._tracing import merge
 
 
 def run_counted(

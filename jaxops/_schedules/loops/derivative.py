@@ -12,14 +12,14 @@ from jax.extend.core import set_current_trace, take_current_trace
 
 from jaxops._schedules.eager import compiled_once, staging
 from jaxops._schedules.linear_map import Arrays
-from jaxops._schedules.loops.activity import closure, linearized, merge, spread
+from jaxops._schedules.loops.activity import closure, linearized, spread
 from jaxops._schedules.loops.buffers import rows_per_state
 from jaxops._schedules.loops.forward import Loop, Result, iterate, record
 from jaxops._schedules.loops.sweep import Plan
 from jaxops._schedules.loops.tangent import Point, Tangent
 from jaxops._schedules.loops.tape import STATES_PER_STEP
 from jaxops._schedules.program import Program, zeros
-from jaxops._tracing import Partition, perturbed
+from jaxops._tracing import Partition, merge, perturbed
 
 
 def run(loop: Loop, captured: Any, state: Arrays, *, has_effects: bool = False) -> Result:

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._schedules.linear_map import Arrays, Axis, Batch, LinearMap
-from jaxops._schedules.loops.activity import Step, closure, linearized, merge, select
+from jaxops._schedules.loops.activity import Step, closure, linearized, select
 from jaxops._schedules.loops.forward import Loop, Result
 from jaxops._schedules.loops.rows import borrow_device, borrow_row, by_row, devices_of, shared
 from jaxops._schedules.loops.sweep import Plan, new_stack, sweep
 from jaxops._schedules.loops.tape import Tape
 from jaxops._schedules.program import Program, silently
-from jaxops._tracing import sparse_jvp
+from jaxops._tracing import merge, sparse_jvp
 
 
 class Point(NamedTuple):
